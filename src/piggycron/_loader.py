@@ -1,0 +1,28 @@
+"""Find things by their import names, written "module:name"."""
+
+from __future__ import annotations
+
+import pkgutil
+from types import ModuleType
+from typing import Any
+
+from ._middleware import SchedulerMiddleware
+from ._scheduler import Scheduler
+
+
+def load_scheduler(import_name: str) -> Scheduler:
+    """The scheduler so named, or the only one that a module holds, alone or in its middleware."""
+    module, colon, name = import_name.strip().partition(":")
+    found: Any = pkgutil.resolve_name(f"{module.removesuffix('.py').replace('/', '.')}:{name}")
+    values = vars(found).values() if isinstance(found, ModuleType) else [found]
+    # By type, since isinstance() wakes the lazy proxies that frameworks leave in modules.
+    schedulers = {
+        value.scheduler if issubclass(type(value), SchedulerMiddleware) else value
+        for value in values
+        if issubclass(type(value), Scheduler | SchedulerMiddleware)
+    }
+    if len(schedulers) != 1:
+        what = "is not a Scheduler" if colon else f"holds {len(schedulers)} schedulers"
+        raise ValueError(f"{import_name!r} {what}; name one as in 'mysite.tasks:scheduler'")
+    scheduler: Scheduler = schedulers.pop()
+    return scheduler

@@ -1,0 +1,102 @@
+"""Where a request meets the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from . import _hosts
+from ._scheduler import Scheduler
+from ._spec import check_plain_function
+from ._text import check_flag, check_name
+
+if TYPE_CHECKING:
+    from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+    from werkzeug.wrappers import Request
+
+Trigger = Callable[["Request"], object]
+
+
+def new_session(cookie: str = "session") -> Trigger:
+    """A trigger for visitors who do not have the app's session cookie yet."""
+    check_name("cookie", cookie)
+    return lambda request: cookie not in request.cookies
+
+
+class SchedulerMiddleware:
+    """Starts due tasks in the background of requests, or of those that `trigger` picks."""
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        scheduler: Scheduler,
+        *,
+        trigger: Trigger | None = None,
+        timer: bool = False,
+    ) -> None:
+        if not callable(app) or not isinstance(scheduler, Scheduler):
+            raise TypeError("SchedulerMiddleware takes a WSGI app and then a Scheduler")
+        self.app = app
+        self.scheduler = scheduler
+        self._dispatcher = scheduler._dispatcher
+        self._trigger = trigger
+        if trigger is not None:
+            if trigger is new_session:  # type: ignore[comparison-overlap]
+                raise TypeError("write trigger=new_session(), with the parentheses")
+            check_plain_function("trigger", trigger)
+            # Slow to import, so neither for every site nor in a visitor's time.
+            from werkzeug.wrappers import Request
+
+            self._request = Request
+        if check_flag("timer", timer):
+            self._dispatcher.timer_wanted = True
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        app = self.app
+        if monotonic() < self._dispatcher.gate:
+            response = app(environ, start_response)
+            # Still shut, unless the view has just scheduled a job.
+            return response if self._dispatcher.gate else self._dispatch(environ, response)
+        if not self._picks(environ):
+            return app(environ, start_response)
+        try:
+            response = app(environ, start_response)
+        except BaseException:
+            self._dispatcher.poke("request", environ)  # a broken page must not stop the tasks
+            raise
+        return self._dispatch(environ, response)
+
+    def _picks(self, environ: WSGIEnvironment) -> bool:
+        if self._trigger is None:
+            return True
+        self._dispatcher.keep_timer(environ)
+        try:
+            # A shallow request refuses to read the body, which belongs to the app.
+            return bool(self._trigger(self._request(environ, populate_request=False, shallow=True)))
+        except (Exception, SystemExit) as error:
+            self._dispatcher.complain("trigger", "the trigger failed, and counts as true", error)
+            return True
+
+    def _dispatch(self, environ: WSGIEnvironment, response: Iterable[bytes]) -> Iterable[bytes]:
+        work = self._dispatcher.poke("request", environ)
+        return response if work is None else _ThenWork(response, work)
+
+
+class _ThenWork:
+    """The last resort where there is no thread: work when the server closes the response."""
+
+    def __init__(self, response: Iterable[bytes], work: Callable[[], None]) -> None:
+        self._response = response
+        self._work = work
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._response)
+
+    def close(self) -> None:
+        try:
+            getattr(self._response, "close", bool)()
+        finally:
+            _hosts.release_client()
+            self._work()
