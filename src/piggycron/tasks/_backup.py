@@ -1,0 +1,95 @@
+"""`backup_sqlite`."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from .._text import PathLike, absolute_path, check_count
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+_LOCK_PATIENCE = 60
+_ABANDONED_AFTER = 600
+
+
+def backup_sqlite(database: PathLike, *, to: PathLike, keep: int) -> Callable[[], Path]:
+    """Copy a live SQLite database into the folder `to`, keeping the newest `keep` copies."""
+    from pathlib import Path
+
+    source, folder = Path(absolute_path("database", database)), Path(absolute_path("to", to))
+    check_count("keep", keep, least=1)
+    if folder == source or folder.is_file():
+        raise ValueError(f"to={str(folder)!r} must be a folder for the copies")
+    # The checksum keeps apart two databases of one name that share the folder.
+    prefix = f"{source.stem}-{zlib.crc32(bytes(source)):08x}-"
+    ours = re.compile(rf"{re.escape(prefix)}\d{{8}}T\d{{6}}\.\d{{6}}Z\.sqlite3")
+
+    def backup_sqlite() -> Path:
+        import tempfile
+
+        if not source.is_file() or source.stat().st_size == 0:
+            raise FileNotFoundError(f"cannot back up {str(source)!r}: it is missing or empty")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _remove_abandoned(folder, f".{prefix}")
+        target = folder / f"{prefix}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}.sqlite3"
+        descriptor, partial = tempfile.mkstemp(prefix=f".{prefix}", suffix=".partial", dir=folder)
+        os.close(descriptor)
+        try:
+            _copy(source, partial)
+            os.replace(partial, target)
+        except BaseException:
+            os.unlink(partial)
+            raise
+        _sync(folder)
+        older = sorted(p for p in folder.iterdir() if ours.fullmatch(p.name) and p != target)
+        for path in older[: max(0, len(older) - keep + 1)]:
+            path.unlink(missing_ok=True)
+        return target
+
+    return backup_sqlite
+
+
+def _copy(source: Path, target: str) -> None:
+    import sqlite3
+
+    deadline = time.monotonic() + _LOCK_PATIENCE
+
+    def give_up_in_time(status: int, remaining: int, total: int) -> None:
+        if status != sqlite3.SQLITE_DONE and time.monotonic() > deadline:
+            raise TimeoutError(f"{str(source)!r} stayed locked for {_LOCK_PATIENCE} s")
+
+    with (
+        closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", uri=True)) as live,
+        closing(sqlite3.connect(target)) as copy,
+    ):
+        # In one step, since a stepwise backup starts again whenever the site writes.
+        live.backup(copy, progress=give_up_in_time)
+        copy.execute("PRAGMA journal_mode = DELETE")  # one file, even if the source uses WAL
+        [verdict] = copy.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(f"{str(source)!r} is damaged; old copies are kept: {verdict}")
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    for path in folder.iterdir():
+        if path.name.startswith(prefix) and path.suffix in (".partial", ".partial-journal"):
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
+                    path.unlink()
+
+
+def _sync(folder: Path) -> None:
+    """The new copy must be on the disk before an old one goes."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,29 @@
+"""`ping`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._durations import Duration, parse_duration
+
+
+def ping(url: str, *, timeout: Duration = "10s") -> Callable[[], str]:
+    """GET a URL, to keep a site awake or to check in with a monitor. Only 2xx is a success."""
+    from urllib.parse import urlsplit
+
+    seconds = parse_duration("timeout", timeout)
+    parts = urlsplit(str(url).strip())
+    # Only the host is ever shown: the path of a monitor's URL is its password.
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("url must start with http:// or https:// and name a host")
+
+    def ping() -> str:
+        from ._http import get_status
+
+        status = get_status(parts, seconds)
+        if not 200 <= status < 300:
+            hint = "; use the URL that it redirects to" if 300 <= status < 400 else ""
+            raise ConnectionError(f"{parts.hostname} answered {status}{hint}")
+        return f"{parts.hostname} answered {status}"
+
+    return ping
