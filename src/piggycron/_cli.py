@@ -1,0 +1,300 @@
+"""The command line. Flask's and Django's commands are this one too."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from . import _terminal
+from ._crew import SHUTDOWN_WAIT
+from ._loader import load_scheduler
+from ._records import FAILURES, RunRecord
+from ._scheduler import Scheduler
+from ._shift import Shift
+from ._store import StoreError
+from ._task import Task
+from ._text import printable
+
+TROUBLE, MISTAKE, BUSY = 1, 2, 3
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _fail(message: object, code: int) -> click.ClickException:
+    error = click.ClickException(str(message))
+    error.exit_code = code  # type: ignore[misc,unused-ignore]
+    return error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StoreError as error:
+            raise _fail(error, TROUBLE) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--app", metavar="MODULE:NAME", help="The scheduler to load, or PIGGYCRON_APP.")
+@click.option("--config", metavar="FILE", help="A TOML file to load, or PIGGYCRON_CONFIG.")
+def main(app: str | None, config: str | None) -> None:
+    """See and steer a site's scheduled tasks.
+
+    Exit status: 0 all is well, 1 a task or the store is in trouble, 2 a mistake in the command,
+    3 the task is already running.
+    """
+
+
+def run_for(scheduler: Scheduler, arguments: Sequence[str], prog_name: str) -> None:
+    main.main(list(arguments), prog_name=prog_name, obj=scheduler)
+
+
+def _scheduler() -> Scheduler:
+    root = click.get_current_context().find_root()
+    if root.obj is None:
+        app, config = root.params["app"], root.params["config"]
+        if not (app or config):
+            app, config = os.environ.get("PIGGYCRON_APP"), os.environ.get("PIGGYCRON_CONFIG")
+        if bool(app) == bool(config):
+            raise click.UsageError("give either --app module:scheduler or --config FILE", root)
+        try:
+            if app:
+                sys.path.insert(0, os.getcwd())
+                root.obj = load_scheduler(app)
+            else:
+                root.obj = Scheduler.from_toml(_absolute(str(config)))
+        except Exception as error:
+            raise _fail(f"cannot load {app}: {_blame(error)}" if app else error, MISTAKE) from None
+    scheduler: Scheduler = root.obj
+    return scheduler
+
+
+def _blame(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    line = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
+    return f"{type(error).__name__}: {error}{''.join(line[-1:])}"
+
+
+def _absolute(path: str) -> str:
+    return path.strip() and os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+def _task(name: str) -> Task[..., Any]:
+    try:
+        return _scheduler()._find(name)
+    except LookupError as error:
+        raise _fail(error, MISTAKE) from None
+
+
+def _exit_if(trouble: object) -> None:
+    if trouble:
+        raise click.exceptions.Exit(TROUBLE)
+
+
+@main.command()
+@click.argument("task", required=False)
+@as_json
+def status(task: str | None, as_json: bool) -> None:
+    """Show each task's state, and its last and next run."""
+    statuses = [_task(task).status()] if task else _scheduler().status()
+    (_terminal.echo_json if as_json else _terminal.echo_statuses)(statuses)
+    _exit_if(not all(status.healthy for status in statuses))
+
+
+@main.command()
+@click.argument("task", required=False)
+@click.option("-n", "--limit", default=20, type=click.IntRange(1, 10**9), help="How many runs.")
+@click.option("-v", "--verbose", is_flag=True, help="Add full results and tracebacks.")
+@as_json
+def history(task: str | None, limit: int, verbose: bool, as_json: bool) -> None:
+    """Show the latest runs."""
+    runs = (_task(task) if task else _scheduler()).history(limit)
+    (_terminal.echo_json if as_json else _terminal.echo_runs)(runs)
+    if verbose and not as_json:
+        for run in runs:
+            if run.detail != run.summary:
+                _terminal.echo_detail(run)
+
+
+@main.command()
+@click.argument("task", required=False)
+@click.option("--loop", is_flag=True, help="Keep running tasks on time until stopped.")
+@click.option("-v", "--verbose", is_flag=True, help="Log every run, not only problems.")
+@as_json
+def run(task: str | None, loop: bool, verbose: bool, as_json: bool) -> None:
+    """Run what is due, quietly unless it fails. Or run TASK now, even if it is paused."""
+    if loop and (task or as_json):
+        raise click.UsageError("--loop takes neither a task nor --json")
+    scheduler = _scheduler()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    if verbose:
+        logging.getLogger("piggycron").setLevel(logging.INFO)
+    with _stopped_by_signals(scheduler) as stopping:
+        if loop:
+            scheduler.start()
+            while not stopping():
+                time.sleep(0.1)
+            scheduler.stop()
+            return
+        if task:
+            runs = _run_by_hand(scheduler, _task(task), stopping)
+        else:
+            every_run = map(RunRecord.of, scheduler._dispatcher.run_due("command", "run_due"))
+            runs = [run for run in every_run if as_json or run.outcome in FAILURES]
+    if as_json or task:
+        (_terminal.echo_json if as_json else _terminal.echo_runs)(runs)
+    _exit_if(any(run.outcome in FAILURES for run in (runs[-1:] if task else runs)))
+
+
+def _run_by_hand(
+    scheduler: Scheduler, task: Task[..., Any], stopping: Callable[[], bool]
+) -> list[RunRecord]:
+    if reason := scheduler._why_not_runnable(task.name):
+        raise _fail(reason, MISTAKE)
+    shift = Shift("manual", stopping=stopping, by_hand=True)
+    turn = scheduler._dispatcher.turn(task._spec, shift, wait=True)
+    if turn is None:
+        others = f", or another with the lock {task._spec.lock!r}," if task._spec.lock else ""
+        raise _fail(f"task {task.name!r}{others} is already running; not started", BUSY)
+    return [RunRecord.of(run) for run in turn.runs]
+
+
+@contextmanager
+def _stopped_by_signals(scheduler: Scheduler) -> Iterator[Callable[[], bool]]:
+    """Runs stop at a checkpoint. One that reaches none is killed, as in a server."""
+    crew = scheduler._dispatcher.crew()
+
+    def stop(*_: object) -> None:
+        crew.stopping = True
+        signal.alarm(int(SHUTDOWN_WAIT) + 2)
+
+    handlers = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield lambda: crew.stopping
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@main.command()
+@click.argument("task", required=False)
+def pause(task: str | None) -> None:
+    """Pause TASK, or the whole site, in every worker."""
+    (_scheduler() if task is None else _task(task)).pause()
+    click.echo(f"Paused {task or 'all tasks'}.")
+
+
+@main.command()
+@click.argument("task", required=False)
+def resume(task: str | None) -> None:
+    """Resume TASK, or the whole site."""
+    (_scheduler() if task is None else _task(task)).resume()
+    click.echo(f"Resumed {task or 'the site'}.")
+    if task and _task(task).status().paused:
+        click.echo("The whole site is still paused; resume with no task lifts that.")
+    elif not task and (names := [s.name for s in _scheduler().status() if s.paused]):
+        click.echo(f"Still paused by name: {', '.join(names)}")
+
+
+@main.command()
+@click.argument("task", required=False)
+@click.option("--failed", is_flag=True, help="Only those that failed for good.")
+@click.option("-n", "--limit", default=50, type=click.IntRange(1, 10**9), help="How many a task.")
+@as_json
+def jobs(task: str | None, failed: bool, limit: int, as_json: bool) -> None:
+    """List one-off jobs: the failed ones, and then those that wait."""
+    found, left_out = [], 0
+    for state in [_task(task).status()] if task else _scheduler().status():
+        for kind, count in (
+            (True, state.failed_jobs),
+            (False, 0 if failed else state.waiting_jobs),
+        ):
+            found += _task(state.name).jobs(failed=kind, limit=limit) if count else []
+            left_out += max(0, count - limit)
+    (_terminal.echo_json if as_json else _terminal.echo_jobs)(found)
+    if left_out:
+        click.echo(f"{left_out:,} more; raise --limit to see them.", err=True)
+
+
+def _change_job(verb: str, task: str, key: str, done: str, missing: str) -> None:
+    try:
+        found = getattr(_task(task), verb)(key)
+    except ValueError as error:
+        raise _fail(error, MISTAKE) from None
+    if not found:
+        raise _fail(f"task {task!r} has no {missing} {key!r}; the jobs command lists them", MISTAKE)
+    click.echo(f"Job {key!r} {done}.")
+
+
+@main.command()
+@click.argument("task")
+@click.argument("key")
+def retry(task: str, key: str) -> None:
+    """Make a failed one-off job due again."""
+    _change_job("retry", task, key, "is due again", "failed job")
+
+
+@main.command()
+@click.argument("task")
+@click.argument("key")
+def cancel(task: str, key: str) -> None:
+    """Remove a one-off job, waiting or failed."""
+    _change_job("cancel", task, key, "is cancelled", "job")
+
+
+@main.command()
+@click.argument("directory")
+@click.option("--older-than", required=True, metavar="AGE", help="Such as '36h' or '30 days'.")
+@click.option("--age-from", type=click.Choice(["arrival", "modified"]), default="arrival")
+@click.option("--pattern", multiple=True, metavar="GLOB", help="Delete only these.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Keep these.")
+@click.option("--recursive/--no-recursive", default=True, help="Go into subfolders.")
+@click.option("--dry-run", is_flag=True, help="List what would go, and delete nothing.")
+@as_json
+def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Delete old files under DIRECTORY now. Needs no scheduler."""
+    from .tasks import delete_old_files
+
+    listing = options["dry_run"] and not as_json
+    progress = sys.stderr.isatty() and not listing
+    try:
+        sweep = delete_old_files(_absolute(directory), patterns=pattern or None, **options)
+        for result in sweep.legs((lambda path: print(printable(path))) if listing else None):
+            if progress:
+                counts = f"{result.examined:,} looked at, {result.deleted:,} deleted"
+                click.echo(f"\r{counts}", nl=False, err=True)
+    except (ValueError, OSError) as error:
+        raise _fail(error, MISTAKE) from None
+    if progress:
+        click.echo("\r\x1b[K", nl=False, err=True)
+    if as_json:
+        _terminal.echo_json(result)
+    else:
+        click.echo(str(result).replace('age_from="modified"', "--age-from modified"))
+    _exit_if(result.errors)
+
+
+@main.command()
+@as_json
+def doctor(as_json: bool) -> None:
+    """Check the store, its locks, and that the site looks for work."""
+    from ._doctor import examine
+
+    findings = list(examine(_scheduler()._runner.store))
+    if as_json:
+        _terminal.echo_json([finding._asdict() for finding in findings])
+    else:
+        rows = []
+        for level, check, message, fix in findings:
+            rows += [(level, check, message), *([("", "", f"Fix: {fix}")] if fix else [])]
+        _terminal.echo_table("RESULT,CHECK,FINDING", rows, "")
+    _exit_if(any(finding.level == "error" for finding in findings))

@@ -1,0 +1,149 @@
+"""Check that the store can keep its promises on this host."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from ._durations import describe_moment
+from ._records import moment
+from ._store import DATABASE_FILE, Session, Store, StoreError
+
+_NETWORK = ("nfs", "cifs", "smb", "9p", "ceph", "glusterfs", "lustre", "afs", "fuse")
+_USE_A_SERVER = "Move the store to a local disk, or use a postgresql:// or mysql:// store."
+_MODES = {
+    "thread": "in a background thread",
+    "timer": "on a timer",
+    "after-response": "after a response, as threads cannot run there",
+    "cgi": "under CGI",
+    "run_due": "from run_due() or the command line",
+}
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    check: str
+    message: str
+    fix: str = ""
+
+
+def examine(store: Store) -> Iterator[Finding]:
+    if store.folder is not None:
+        yield _permissions(store.folder)
+        yield from _file_system(store.folder)
+        if not os.path.exists(os.path.join(store.folder, DATABASE_FILE)):
+            yield _never_looked()
+            return
+    try:
+        with store.session() as db:
+            with db.transaction(write=True):
+                # Every other check passes on a file whose middle is damaged.
+                verdict = db.connection.execute("PRAGMA quick_check(1)") if store.folder else []
+            if verdict and verdict[0][0] != "ok":
+                raise db.connection.failure(f"it is damaged: {verdict[0][0]}")
+            yield Finding("ok", "store", f"{store} can be read and written")
+            yield _exclusion(store, db)
+            yield _last_look(db)
+    except StoreError as error:
+        fix = "Check the URL, the account's rights, and that the server is up."
+        if store.folder is not None:
+            fix = "Remove that cause. A damaged file can be restored from a backup, or moved away."
+        yield Finding("error", "store", str(error), fix)
+
+
+def _nearest(folder: str) -> str:
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def _permissions(folder: str) -> Finding:
+    existing, quoted = _nearest(folder), shlex.quote(folder)
+    paths = [existing]
+    if existing == folder:
+        with suppress(OSError):
+            paths += [entry.path for entry in os.scandir(folder) if entry.is_file()]
+    for path in paths:
+        if not os.access(path, os.R_OK | os.W_OK):
+            fix = f"Run this as the site's user, or: chmod -R u+rwX {shlex.quote(existing)}"
+            return Finding("error", "permissions", f"this user cannot write to {path}", fix)
+    if existing != folder:
+        return Finding("ok", "permissions", f"{folder} can be created")
+    owner = os.stat(folder).st_uid
+    if strays := [path for path in paths if os.stat(path).st_uid != owner]:
+        message = f"{strays[0]} belongs to another user than its folder does"
+        return Finding("warning", "permissions", message, f"chown -R SITE_USER {quoted}")
+    for path in paths:
+        facts = os.stat(path)
+        if facts.st_mode & (0o022 if stat.S_ISDIR(facts.st_mode) else 0o066):
+            message = f"{path} is open to other users"
+            return Finding("warning", "permissions", message, f"chmod -R go= {quoted}")
+    return Finding("ok", "permissions", "the store is private to its owner")
+
+
+def _file_system(folder: str) -> Iterator[Finding]:
+    path, kind, longest = os.path.realpath(_nearest(folder)), "of an unknown kind", -1
+    with suppress(OSError), open("/proc/mounts", errors="replace") as mounts:
+        for line in mounts:
+            _, point, mounted, *_ = line.split()
+            point = point.replace("\\040", " ").rstrip("/")
+            if f"{path}/".startswith(f"{point}/") and len(point) >= longest:
+                kind, longest = mounted, len(point)
+    if kind.startswith(_NETWORK):
+        message = f"the file system ({kind}) may not carry locks between machines"
+        yield Finding("warning", "file system", message, _USE_A_SERVER)
+    elif kind in ("tmpfs", "ramfs"):
+        message = f"the file system ({kind}) is emptied when the machine restarts"
+        yield Finding("warning", "file system", message, _USE_A_SERVER)
+    else:
+        yield Finding("ok", "file system", f"the file system is {kind}")
+    if shutil.disk_usage(path).free < 5_000_000:
+        fix = "Delete something. Tasks still run, but new jobs may be refused."
+        yield Finding("warning", "space", "under 5 MB of disk space is left", fix)
+
+
+def _exclusion(store: Store, db: Session) -> Finding:
+    def taken_by_child() -> int:
+        if (pid := os.fork()) == 0:
+            code = 2
+            try:
+                with store.session() as other, other.locks("doctor") as held:
+                    code = int(held)
+            finally:
+                os._exit(code)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    try:
+        with db.locks("doctor"):
+            while_held = taken_by_child()
+        afterwards = taken_by_child()
+    except StoreError as error:
+        return Finding("error", "lock", str(error), _USE_A_SERVER)
+    except OSError as error:
+        fix = "Try again when fewer processes are running."
+        return Finding("warning", "lock", f"cannot start a second process: {error}", fix)
+    if (while_held, afterwards) == (0, 1):
+        return Finding("ok", "lock", "a held lock keeps a second process out")
+    message = "took a lock that was held" if while_held == 1 else "could not take a free lock"
+    return Finding("error", "lock", f"a second process {message}", _USE_A_SERVER)
+
+
+def _never_looked() -> Finding:
+    fix = "Wrap the app in SchedulerMiddleware with this same store, restart it and open a page."
+    return Finding("warning", "last look", "the site has never looked for work", fix)
+
+
+def _last_look(db: Session) -> Finding:
+    if db.site.looked_at is None:
+        return _never_looked()
+    when, mode = describe_moment(moment(db.site.looked_at)), _MODES.get(db.site.look_mode or "")
+    message = f"the site last looked for work {when}, {mode} (noted once a minute)"
+    if db.now() - db.site.looked_at < 3600:
+        return Finding("ok", "last look", message)
+    fix = "With no requests nothing runs. Point an uptime monitor at HealthApp, or use timer=True."
+    return Finding("warning", "last look", message, fix)

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import argparse
+from contextlib import redirect_stdout
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandParser
+
+from ...._cli import run_for
+from ...apps import site_scheduler
+
+
+class Command(BaseCommand):
+    help = (
+        "See and steer scheduled tasks: "
+        "status, history, run, pause, resume, jobs, retry, cancel, cleanup, doctor."
+    )
+    requires_system_checks = ()
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("args", nargs=argparse.REMAINDER, metavar="COMMAND")
+
+    def handle(self, *args: str, **options: Any) -> None:
+        try:
+            with redirect_stdout(self.stdout._out):  # call_command(..., stdout=)
+                run_for(site_scheduler(), args, "manage.py piggycron")
+        except SystemExit as exit:
+            if exit.code:
+                raise
