@@ -1,0 +1,117 @@
+"""Helpers that tests share."""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = ROOT / "examples"
+START = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+def wait_for(condition, seconds=40):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("PIGGYCRON_TEST_ALL") else pytest.skip)(f"needs {what}")
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def outcomes(task):
+    return [run.outcome for run in reversed(task.history())]
+
+
+def errors(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+
+
+def free_port():
+    """From a range of this test process's own, below those that the kernel hands out."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    while True:
+        port = 20000 + worker % 24 * 500 + int.from_bytes(os.urandom(2)) % 500
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return bool(state.stdout.strip()) and not state.stdout.strip().startswith("Z")
+
+
+def get(port, path="/", headers=None):
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        connection.request("GET", path, headers=headers or {})
+        response = connection.getresponse()
+        response.body = response.read()
+        return response
+
+
+def python(code, *args, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+@contextmanager
+def running(command, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def running_python(code, *args, **options):
+    return running([sys.executable, "-c", textwrap.dedent(code), *args], **options)
+
+
+def hello(environ, start_response):
+    start_response("200 OK", [("Content-Type", "text/plain")])
+    return [b"hello"]
+
+
+def visit(app, **environ):
+    return app({"REQUEST_METHOD": "GET", **environ}, lambda *args: None)
+
+
+def settle(scheduler):
+    """Wait until the scheduler's background threads have ended."""
+    wait_for(lambda: scheduler._dispatcher.crew()._threads == 0)
+
+
+def poke(scheduler):
+    """One full round of background work, without waiting for the gate to open."""
+    scheduler._dispatcher.wake()
+    scheduler.poke()
+    settle(scheduler)

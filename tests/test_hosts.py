@@ -1,0 +1,288 @@
+"""The same two lines of user code, on each real server."""
+
+import os
+import signal
+from collections import Counter
+from functools import partial
+from itertools import pairwise
+
+import pytest
+from servers import HOSTS, cgi, gunicorn, mod_wsgi, serving, uwsgi, uwsgi_without_threads
+from support import get, is_alive, lines, wait_for
+
+from piggycron import Scheduler
+
+APP = """
+import _thread, ctypes, os, time
+from pathlib import Path
+from piggycron import Scheduler, SchedulerMiddleware, current_run
+from piggycron.tasks import delete_old_files, run_command
+
+HERE = Path(__file__).resolve().parent
+scheduler = Scheduler({store}, import_name="app:scheduler")
+
+def note(name, *words):
+    with open(HERE / name, "a") as file:
+        file.write(" ".join(map(str, words)) + "\\n")
+
+def until_released():
+    for _ in range(3000):
+        if (HERE / "release").exists():
+            return
+        ctypes.CDLL(None).usleep(20_000)  # in C, where gevent cannot switch
+
+def site(environ, start_response):
+    start_response("200 OK", [("Content-Type", "text/plain")])
+    if environ["PATH_INFO"] == "/file":
+        return environ["wsgi.file_wrapper"](open(HERE / "app.py", "rb"))
+    return iter([b"pid ", str(os.getpid()).encode()])
+
+{tasks}
+
+application = SchedulerMiddleware(site, scheduler, timer={timer})
+"""
+
+SLOW = """
+@scheduler.task(every="1h", process={process})
+def slow():
+    note("started", os.getpid(), os.nice(0))
+    began = time.monotonic()
+    until_released()
+    time.sleep(max(0, began + {seconds} - time.monotonic()))
+    note("finished", run_command(["echo", "by a command"], timeout="20s")())
+"""
+
+TICK = """
+@scheduler.task(every="{every}")
+def tick():
+    began = time.time()
+    time.sleep(0.05)
+    note("ticks", current_run().due_at.timestamp(), began, time.time(), os.getpid())
+"""
+
+ITEMS = """
+def send(item):
+    note("sent", item)
+    time.sleep({pause})
+
+@scheduler.task(every="1h")
+def mailing():
+    note("workers", os.getpid())
+    current_run().each(range({count}), send, in_doubt="skip")
+"""
+
+
+def write_app(folder, tasks, timer=False, store='HERE / "store"'):
+    (folder / "app.py").write_text(APP.format(tasks=tasks, timer=timer, store=store))
+
+
+def outcomes(folder):
+    return [run.outcome for run in reversed(Scheduler(folder / "store").history())]
+
+
+def ticks(folder):
+    return sorted(tuple(map(float, line.split())) for line in lines(folder / "ticks"))
+
+
+def assert_once_per_interval(runs, every):
+    for (slot, _, ended, _), (next_slot, next_began, _, _) in pairwise(runs):
+        assert next_slot - slot > every - 0.001
+        assert next_began >= max(ended, next_slot - 0.001)
+
+
+@pytest.mark.parametrize("process", [False, True], ids=["in-worker", "in-process"])
+@pytest.mark.parametrize("host", HOSTS)
+def test_visitor_is_answered_first_and_the_task_finishes_once_with_no_more_traffic(
+    host, process, folder
+):
+    write_app(folder, SLOW.format(process=process, seconds=0 if process else 3))
+    with serving(HOSTS[host], folder) as server:
+        # The task cannot end until it is released, so a visitor who waited for it would hang.
+        worker = get(server.port).body.split()[1].decode()
+        pid, niceness = wait_for(lambda: lines(folder / "started"))[0].split()
+        if host.startswith("gunicorn"):
+            assert get(server.port).status == 200
+        (folder / "release").touch()
+        wait_for(lambda: outcomes(folder))
+        assert get(server.port).status == 200
+    assert outcomes(folder) == ["ok"]
+    assert len(lines(folder / "started")) == 1
+    assert lines(folder / "finished") == ["by a command"]
+    assert (niceness == "19" and pid != worker) == process
+
+
+@pytest.mark.parametrize("host", ["gunicorn", "uwsgi", "uwsgi-no-threads", "waitress", "cgi"])
+def test_a_file_response_arrives_whole_and_triggers_tasks(host, folder):
+    write_app(folder, TICK.format(every="1h"))
+    with serving(HOSTS[host], folder) as server:
+        assert get(server.port, "/file").body == (folder / "app.py").read_bytes()
+        wait_for(lambda: outcomes(folder) == ["ok"])
+
+
+@pytest.mark.parametrize("options", [(), ("--preload",)])
+def test_four_workers_run_a_task_once_per_interval_and_never_overlap(options, folder):
+    write_app(folder, TICK.format(every="300ms"))
+    with serving(gunicorn("--workers=4", *options), folder) as server:
+        workers = set()
+        wait_for(
+            lambda: workers.add(get(server.port).body)
+            or (len(ticks(folder)) >= 10 and len(workers) == 4)
+        )
+    assert_once_per_interval(ticks(folder), 0.3)
+
+
+@pytest.mark.parametrize("options", [(), ("--preload",)])
+def test_an_interval_longer_than_any_workers_life_is_kept(options, folder):
+    write_app(folder, TICK.format(every="2s"))
+    with serving(gunicorn("--workers=4", "--max-requests=1", *options), folder) as server:
+        wait_for(lambda: get(server.port) and len(ticks(folder)) >= 3)
+    assert_once_per_interval(ticks(folder), 2)
+    assert len({pid for *_, pid in ticks(folder)}) == len(ticks(folder))
+
+
+@pytest.mark.parametrize(
+    "host", ["gunicorn-preload", "gunicorn-gevent", "uwsgi", "mod_wsgi-sub", "passenger"]
+)
+def test_a_timer_runs_tasks_after_a_single_request(host, folder):
+    write_app(folder, TICK.format(every="300ms"), timer=True)
+    with serving(HOSTS[host], folder) as server:
+        worker = int(get(server.port).body.split()[1])
+        wait_for(lambda: len(ticks(folder)) >= 4)
+    assert_once_per_interval(ticks(folder), 0.3)
+    assert {pid for *_, pid in ticks(folder)} == {worker}
+
+
+@pytest.mark.parametrize("host", ["uwsgi-no-threads", "cgi"])
+def test_asking_for_a_timer_without_threads_says_so_once(host, folder):
+    write_app(folder, TICK.format(every="100ms"), timer=True)
+    with serving(HOSTS[host], folder) as server:
+        wait_for(lambda: get(server.port) and len(ticks(folder)) >= 3)
+    assert (folder / "log").read_text().count("a timer needs threads") == 1
+
+
+def test_without_threads_work_stops_at_the_budget_and_later_requests_finish_it(folder):
+    write_app(folder, ITEMS.format(count=60, pause=0.1))
+    with serving(uwsgi_without_threads("--harakiri=4"), folder) as server:
+        get(server.port)
+        assert wait_for(lambda: outcomes(folder)) == ["stopped"]
+        assert 0 < len(lines(folder / "sent")) < 60
+        wait_for(lambda: get(server.port) and "ok" in outcomes(folder))
+    assert lines(folder / "sent") == list(map(str, range(60)))
+
+
+def test_without_threads_the_cleanup_goes_on_where_the_budget_stopped_it(folder):
+    (folder / "uploads").mkdir()
+    for number in range(60):
+        (folder / f"uploads/{number}").touch()
+    write_app(
+        folder,
+        "keep = lambda path: note('asked', path.name) or time.sleep(0.1) or int(path.name) % 2\n"
+        "sweep = delete_old_files(HERE / 'uploads', older_than='1ms', keep=keep)\n"
+        "scheduler.add(sweep, every='1h')",
+    )
+    with serving(uwsgi_without_threads("--harakiri=4"), folder) as server:
+        wait_for(lambda: get(server.port) and "ok" in outcomes(folder))
+    assert outcomes(folder)[0] == "stopped"
+    assert sorted(map(int, lines(folder / "asked"))) == list(range(60))
+    assert sorted(map(int, os.listdir(folder / "uploads"))) == list(range(1, 60, 2))
+    assert "deleted 30 files" in Scheduler(folder / "store").history()[0].detail
+
+
+def test_cgi_forks_only_when_something_is_due(folder):
+    hook = "os.register_at_fork(before=lambda: note('forks', 'fork'))\n"
+    write_app(folder, hook + TICK.format(every="1h"))
+    with serving(cgi, folder) as server:
+        get(server.port)
+        wait_for(lambda: outcomes(folder))
+        for _ in range(3):
+            get(server.port)
+    assert lines(folder / "forks") == ["fork"]
+
+
+def test_cgi_logs_a_broken_store_once_although_each_request_is_a_new_process(folder):
+    write_app(folder, TICK.format(every="1h"))
+    (folder / "store").mkdir()
+    (folder / "store/piggycron.sqlite3").write_bytes(b"not a database" * 100)
+    with serving(cgi, folder) as server:
+        assert [get(server.port).status for _ in range(3)] == [200] * 3
+    assert (folder / "log").read_text().count("cannot use the store") == 1
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        gunicorn(),
+        gunicorn("--worker-class=gevent"),
+        uwsgi(),
+        mod_wsgi,
+        partial(mod_wsgi, group="%{GLOBAL}"),
+    ],
+    ids=["gunicorn", "gevent", "uwsgi", "mod_wsgi-sub", "mod_wsgi-main"],
+)
+def test_a_graceful_stop_reaches_the_run_at_a_checkpoint(host, folder, request):
+    write_app(folder, ITEMS.format(count=10_000, pause=0.02))
+    with serving(host, folder) as server:
+        worker = int(get(server.port).body.split()[1])
+        wait_for(lambda: len(lines(folder / "sent")) > 3)
+        os.kill(worker, signal.SIGHUP if "[uwsgi]" in request.node.name else signal.SIGTERM)
+        assert wait_for(lambda: outcomes(folder)) == ["stopped"]
+
+
+def test_a_hung_task_does_not_keep_a_recycled_worker_from_being_replaced(folder):
+    write_app(folder, SLOW.format(process=False, seconds=0))
+    with serving(gunicorn("--max-requests=1", "--timeout=300"), folder) as server:
+        assert get(server.port).body != get(server.port).body
+        assert wait_for(lambda: outcomes(folder)) == ["interrupted"]
+
+
+def test_a_process_outlives_its_worker_and_traffic_starts_no_second_one(folder):
+    write_app(folder, "note('imports', 1)\n" + SLOW.format(process=True, seconds=0))
+    with serving(gunicorn("--workers=4", "--preload"), folder) as server:
+        wait_for(lambda: get(server.port) and lines(folder / "started"))
+        for _ in range(200):
+            get(server.port)
+    assert not is_alive(server.pid)
+    (folder / "release").touch()
+    assert wait_for(lambda: outcomes(folder)) == ["ok"]
+    assert len(lines(folder / "imports")) == 2  # gunicorn's master, and one child
+
+
+def test_5000_recipients_get_exactly_one_mail_through_graceful_recycling(folder):
+    write_app(folder, ITEMS.format(count=5000, pause=0.001))
+    with serving(gunicorn("--workers=2", "--max-requests=10"), folder) as server:
+        wait_for(lambda: get(server.port) and "ok" in outcomes(folder), 180)
+    assert Counter(lines(folder / "sent")) == Counter(map(str, range(5000)))
+    assert set(outcomes(folder)) == {"stopped", "ok"}
+    assert len(set(lines(folder / "workers"))) > 1
+
+
+def test_two_sites_sharing_only_a_database_keep_one_schedule_through_its_restart(database, folder):
+    url, sites = database.new_url(), [folder / "a", folder / "b"]
+    for site in sites:
+        site.mkdir()
+        write_app(site, TICK.format(every="300ms"), store=repr(url))
+
+    def runs():
+        return sorted(ticks(sites[0]) + ticks(sites[1]))
+
+    def browse(port, site):
+        before = len(ticks(site))
+        wait_for(lambda: get(port) and len(ticks(site)) >= before + 2)
+
+    host = gunicorn("--workers=2")
+    with serving(host, sites[0]) as a, serving(host, sites[1]) as b:
+        browse(a.port, sites[0])
+        browse(b.port, sites[1])
+        wait_for(lambda: get(a.port) and get(b.port) and len(runs()) >= 8)
+        database.stop()
+        try:
+            wait_for(
+                lambda: (get(a.port).status, get(b.port).status) == (200, 200)
+                and all("cannot use the store" in (site / "log").read_text() for site in sites)
+            )
+        finally:
+            database.start()
+        before = len(runs())
+        wait_for(lambda: get(a.port) and get(b.port) and len(runs()) >= before + 5)
+    assert_once_per_interval(runs(), 0.3)
+    assert "s3cr3t" not in (sites[0] / "log").read_text()
