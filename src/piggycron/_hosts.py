@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 _BUDGET = 5.0
@@ -53,9 +54,20 @@ def budget() -> float:
 def start_thread(work: Callable[[], object]) -> None:
     """Start a daemon thread. Raises RuntimeError if the host refuses."""
     if monkey := _gevent():  # a greenlet would hold up every request during a blocking call
-        monkey.get_original("_thread", "start_new_thread")(work, ())
+        monkey.get_original("_thread", "start_new_thread")(_without_leaking_hub, (work,))
     else:
         threading.Thread(target=work, name="piggycron", daemon=True).start()
+
+
+def _without_leaking_hub(work: Callable[[], object]) -> None:
+    """gevent gives an event loop to each thread that sleeps, and never takes it back."""
+    gevent = sys.modules["gevent"]
+    hub = gevent.get_hub()
+    try:
+        work()
+    finally:
+        gevent.sleep(0.001)  # lets it finish the closes that it has put off
+        hub.destroy(destroy_loop=True)
 
 
 def at_shutdown(callback: Callable[[], object]) -> None:
@@ -152,4 +164,6 @@ def _pristine_subprocess() -> Any:
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    # gevent's os.close waits for an event loop that Popen never lets run.
+    vars(module)["os"] = SimpleNamespace(**{**vars(os), **_gevent().saved.get("os", {})})
     return module

@@ -54,7 +54,7 @@ def is_overdue(spec: Spec, row: TaskRow, due_at: float | None, now: float) -> bo
 
 def needs_plan(spec: Spec, row: TaskRow, now: float) -> bool:
     if spec.schedule is None:
-        return row.schedule != ""
+        return row.schedule != "" or not row.planned_at
     return row.schedule != spec.schedule.signature or row.planned_at > now + 1
 
 
@@ -101,6 +101,7 @@ class Ledger:
             return
         job = self.db.job(row.name, RECURRING)
         if schedule is None:
+            row.planned_at = now
             if job is not None:
                 self._drop(job)
         elif job is None or job.due_at is None:

@@ -40,7 +40,7 @@ def survey(db: Session, specs: Iterable[Spec]) -> Look:
                 found.stuck.add(spec.name)
                 if row.flagged is None:
                     found.unflagged.append(spec)
-        elif spec.name not in rows or needs_plan(spec, row, now):
+        elif needs_plan(spec, row, now):
             found.unplanned.append(spec)
         elif row.forced_key is not None:
             found.due.append((now, spec))

@@ -205,11 +205,11 @@ class Run:
         return self._marks
 
     @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[TaskRow]:
+    def _transaction(self, *, write: bool, urgent: bool = False) -> Iterator[TaskRow]:
         orders = self._store.orders
         try:
             if write:
-                self._db.connection.make_room()
+                self._db.connection.make_room(urgent=urgent)
             with self._db.transaction(write=write):
                 row = self._db.find_task(self._spec.name)
                 if row is None or (row.running_job, row.runs) != (self._job.id, self._number):
@@ -232,7 +232,8 @@ class Run:
     def _save(self) -> None:
         if self._unsaved is not None:
             self._progress_shown = 0.0
-            with self._transaction(write=True) as row:
+            # Urgent, so that on a full disk the steps of a long cleanup are still saved.
+            with self._transaction(write=True, urgent=True) as row:
                 self._write(row, None)
 
     def _write(self, row: TaskRow, started: Mark | None) -> None:

@@ -17,7 +17,7 @@ from ._store import Store
 
 __all__ = ["Sandbox", "sandbox"]
 
-_MOST_TURNS_AT_ONCE = 1000
+_MOST_RUNS_AT_ONE_INSTANT = 20_000
 
 
 class Sandbox:
@@ -39,7 +39,7 @@ class Sandbox:
         """Move the clock, running each job here at its own time. A task's error is raised."""
         end = self._now + (0 if duration is None else parse_duration("duration", duration))
         runs: list[RunRecord] = []
-        turns = 0
+        earlier = 0
         while True:
             found = self._dispatcher.look(None)
             self._dispatcher.runner.report(found.alerts)
@@ -47,11 +47,10 @@ class Sandbox:
                 if found.next_due > end:
                     self._now = end
                     return runs
-                self._now, turns = found.next_due, 0
+                self._now, earlier = found.next_due, len(runs)
                 continue
             due_at, spec = found.due[0]
-            turns += due_at == self._now
-            if turns > _MOST_TURNS_AT_ONCE + len(self._dispatcher.runner.specs):
+            if len(runs) - earlier > _MOST_RUNS_AT_ONE_INSTANT:
                 raise RuntimeError(f"task {spec.name!r} keeps scheduling work with no delay")
             self._errors.clear()
             shift = Shift("sandbox", due_at, lambda: bool(self._errors))

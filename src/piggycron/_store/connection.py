@@ -53,8 +53,8 @@ class Connection(ABC):
     def prepare_lock(self, name: str) -> None:  # noqa: B027
         """Make now whatever the lock needs, in case the disk is full later."""
 
-    def make_room(self) -> None:  # noqa: B027
-        """Call before adding rows. Raises StoreError if they would eat into the reserve."""
+    def make_room(self, *, urgent: bool = False) -> None:  # noqa: B027
+        """Call before adding rows. Raises StoreError if they would eat too far into the reserve."""
 
     def failure(self, cause: object) -> StoreError:
         return StoreError(f"cannot use the store {self.label}: {cause}")

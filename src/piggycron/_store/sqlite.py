@@ -111,12 +111,12 @@ class SQLite(Connection):
     def creating(self) -> AbstractContextManager[None]:
         return self.transaction(write=True)
 
-    def make_room(self) -> None:
+    def make_room(self, *, urgent: bool = False) -> None:
         """Keep free pages in the file and its journal, so that tasks still run on a full disk."""
-        size = _RESERVE_PAGES * _PAGE
+        size, least = _RESERVE_PAGES * _PAGE, _RESERVE_PAGES // (8 if urgent else 2)
         with self.transaction(write=False), suppress(OSError):
             free = self.execute("PRAGMA freelist_count")[0][0]
-            if free >= _RESERVE_PAGES // 2 and os.stat(f"{self._path}-journal").st_size >= size:
+            if free >= least and os.stat(f"{self._path}-journal").st_size >= size:
                 return
         # Writing a large row grows the file; wiping it grows the journal and frees the pages.
         self.execute("PRAGMA secure_delete = ON")

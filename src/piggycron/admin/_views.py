@@ -47,9 +47,9 @@ _templates.filters.update(
 _templates.globals["link"] = lambda **query: f"?{urlencode(query)}"
 
 
-def _render(template: str, status: int = 200, **values: Any) -> Response:
+def _render(template: str, code: int = 200, /, **values: Any) -> Response:
     html = _templates.get_template(template).render(values)
-    return Response(html.encode(errors="backslashreplace"), status, mimetype="text/html")
+    return Response(html.encode(errors="backslashreplace"), code, mimetype="text/html")
 
 
 def message(status: int, title: str, text: str) -> Response:

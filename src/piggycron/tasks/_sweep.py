@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from itertools import islice
+from posix import close  # gevent patches os.close to put it off, which a long sweep cannot afford
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._spec import check_ran
@@ -82,12 +83,12 @@ class _Folder:
         try:
             self.entries = os.scandir(descriptor)
         except OSError:
-            os.close(descriptor)
+            close(descriptor)
             raise
 
     def close(self) -> None:
         self.entries.close()
-        os.close(self.descriptor)
+        close(self.descriptor)
 
 
 class Sweep:
@@ -220,7 +221,7 @@ class Sweep:
             descriptor = os.open(name, flags, dir_fd=parent.descriptor)
             facts = os.fstat(descriptor)
             if facts.st_dev != self._device or os.access(DATABASE_FILE, os.F_OK, dir_fd=descriptor):
-                os.close(descriptor)
+                close(descriptor)
                 return False
             self._open.append(_Folder(descriptor, (*parent.names, name), self._is_old(facts)))
         except OSError as error:
