@@ -1,6 +1,6 @@
 """A morning digest for each of several sites, each in its own time zone.
 
-    DIGEST_SMTP=127.0.0.1:8025 piggycron --app examples.digest run digest-berlin
+DIGEST_SMTP=127.0.0.1:8025 piggycron --app examples.digest run digest-berlin
 """
 
 import functools

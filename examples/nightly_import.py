@@ -1,6 +1,6 @@
 """A nightly download, unzip and import. A retry or a new worker skips the finished steps.
 
-    PRICES_URL=https://example.org/prices.zip piggycron --app examples.nightly_import run prices
+PRICES_URL=https://example.org/prices.zip piggycron --app examples.nightly_import run prices
 """
 
 import csv

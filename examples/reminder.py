@@ -1,7 +1,7 @@
 """A reminder three days after a request, unless the cart is paid for first.
 
-    gunicorn examples.reminder:application
-    curl -d cart=17 127.0.0.1:8000/add
+gunicorn examples.reminder:application
+curl -d cart=17 127.0.0.1:8000/add
 """
 
 import os

@@ -60,7 +60,9 @@ def reloader(folder, port):
 
 
 def _require_system_python():
-    require(sys.base_prefix == "/usr", "a venv of the system's Python: make PYTHON=/usr/bin/python3")
+    require(
+        sys.base_prefix == "/usr", "a venv of the system's Python: make PYTHON=/usr/bin/python3"
+    )
 
 
 def _apache(folder, port, module, site):

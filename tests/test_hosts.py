@@ -125,8 +125,10 @@ def test_four_workers_run_a_task_once_per_interval_and_never_overlap(options, fo
     with serving(gunicorn("--workers=4", *options), folder) as server:
         workers = set()
         wait_for(
-            lambda: workers.add(get(server.port).body)
-            or (len(ticks(folder)) >= 10 and len(workers) == 4)
+            lambda: (
+                workers.add(get(server.port).body)
+                or (len(ticks(folder)) >= 10 and len(workers) == 4)
+            )
         )
     assert_once_per_interval(ticks(folder), 0.3)
 
@@ -277,8 +279,10 @@ def test_two_sites_sharing_only_a_database_keep_one_schedule_through_its_restart
         database.stop()
         try:
             wait_for(
-                lambda: (get(a.port).status, get(b.port).status) == (200, 200)
-                and all("cannot use the store" in (site / "log").read_text() for site in sites)
+                lambda: (
+                    (get(a.port).status, get(b.port).status) == (200, 200)
+                    and all("cannot use the store" in (site / "log").read_text() for site in sites)
+                )
             )
         finally:
             database.start()
@@ -286,3 +290,18 @@ def test_two_sites_sharing_only_a_database_keep_one_schedule_through_its_restart
         wait_for(lambda: get(a.port) and get(b.port) and len(runs()) >= before + 5)
     assert_once_per_interval(runs(), 0.3)
     assert "s3cr3t" not in (sites[0] / "log").read_text()
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+def test_gevent_workers_leak_no_descriptors(folder):
+    for number in range(30):
+        (folder / f"uploads/{number}").mkdir(parents=True)
+    write_app(
+        folder,
+        "sweep = delete_old_files(HERE / 'uploads', older_than='1d')\n"
+        "job = lambda: sweep() and note('open', len(os.listdir('/proc/self/fd')))\n"
+        "scheduler.add(job, name='job', every='50ms')",
+    )
+    with serving(HOSTS["gunicorn-gevent"], folder) as server:
+        wait_for(lambda: get(server.port) and len(lines(folder / "open")) >= 40)
+    assert max(map(int, lines(folder / "open"))) < 40

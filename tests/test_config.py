@@ -1,0 +1,93 @@
+import sys
+import time
+
+import pytest
+
+from piggycron import Scheduler
+
+CLEANUP = """store = "var/piggycron"
+timezone = "Europe/Berlin"
+
+[tasks.old-uploads]  # f\xfcr Uploads
+builtin = "delete_old_files"
+every = "1h"
+args = { directory = "uploads", older_than = "1ms" }
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+
+    def load(text, encoding="utf-8"):
+        (tmp_path / "site.toml").write_bytes(text.encode(encoding))
+        return Scheduler.from_toml(tmp_path / "site.toml")
+
+    return load
+
+
+@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
+def test_a_few_lines_give_upload_cleanup_beside_the_file(load, tmp_path, newline, encoding):
+    (tmp_path / "uploads").mkdir()
+    (tmp_path / "uploads/old").touch()
+    time.sleep(0.02)
+    [run] = load(CLEANUP.replace("\n", newline), encoding).run_due()
+    assert run.task == "old-uploads" and run.detail.startswith("deleted 1 file")
+    assert (tmp_path / "var/piggycron").is_dir()
+
+
+def test_calls_arguments_hooks_and_disabled_tasks(load, tmp_path):
+    (tmp_path / "config_jobs.py").write_text("seen = []\ndef greet(who): raise OSError(who)")
+    scheduler = load(
+        """
+        store = "store"
+        on_problem = "config_jobs:seen.append"
+        [tasks.greet]
+        call = "config_jobs:greet"
+        args.who = "world"
+        every = "daily"
+        retries = 2
+        [tasks.where]
+        builtin = "run_command"
+        args = { argv = ["pwd"], timeout = "30s" }
+        every = "1h"
+        [tasks.off]
+        call = "not_installed:function"
+        enabled = false
+        """
+    )
+    assert [run.summary for run in scheduler.run_due()] == ["OSError: world", str(tmp_path)]
+    assert list(scheduler.tasks) == ["greet", "where"]
+    assert len(sys.modules.pop("config_jobs").seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("every", "evry", "task 'old-uploads': unknown key 'evry'. Did you mean 'every'"),
+        ("older_than", "older-than", "task 'old-uploads': args: .*Did you mean 'older_than'"),
+        ("[tasks.", "[task.", "unknown key 'task'. Did you mean 'tasks'"),
+        ("delete_old_files", "delete_old", "Did you mean 'delete_old_files'"),
+        ('builtin = "delete_old_files"', 'call = "os:getpi"', "call = .*Did you mean 'getpid'"),
+        ('builtin = "delete_old_files"', 'call = "nope:f"', "No module named 'nope'"),
+        ('"1h"', "3600", "task 'old-uploads': every=3600 has no unit"),
+        ('"1h"', "\u201c1h\u201d", "line 6.*straight quotes"),
+        ('every = "1h"', 'enabled = "false"', "enabled='false' must be true or false"),
+        ('"uploads"', '""', "directory = '' must be a path"),
+        ('"uploads"', '"."', "directory holds this file"),
+        ('"uploads"', '"files\\temp"', "forward slashes"),
+        (', older_than = "1ms"', "", "missing a required .*argument: 'older_than'"),
+        ('store = "var/piggycron"', "", "store is missing"),
+        ("[tasks.old-uploads]", "[[tasks]]", "tasks must be a table"),
+        ("Berlin", "Berln", "Did you mean 'Europe/Berlin'"),
+    ],
+)
+def test_a_mistake_names_the_file_the_task_and_the_key(load, tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=f"^{tmp_path}/site.toml: .*{message}"):
+        load(CLEANUP.replace(old, new))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_with_the_fix(load, encoding):
+    with pytest.raises(ValueError, match="save it with the encoding UTF-8"):
+        load(CLEANUP, encoding)

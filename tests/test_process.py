@@ -1,0 +1,114 @@
+"""`process=True`. The tests on real servers are in test_hosts.py."""
+
+import os
+import runpy
+import subprocess
+
+import pytest
+from support import is_alive, lines, outcomes, poke, python, wait_for
+
+from piggycron import Scheduler
+
+TASKS = """
+import os, re, subprocess
+from pathlib import Path
+from piggycron import Scheduler
+
+HERE = Path(__file__).parent
+
+def report(problem):
+    with open(HERE / "problems", "a") as file:
+        print(problem.kind, file=file)
+
+scheduler = Scheduler({store!r}, import_name="heavy", on_problem=report)
+
+@scheduler.task(process=True)
+def where(n):
+    return f"{{n}} {{os.getpid()}}"
+
+@scheduler.task(process=True, timeout="200ms")
+def hung():
+    (HERE / "pids").write_text(f"{{os.getpid()}}\\n{{subprocess.Popen(['sleep', '300']).pid}}\\n")
+    re.match("(a*)*b", "a" * 100)  # in C, holding the interpreter
+
+@scheduler.task(process=True)
+def dies():
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def load(store=str(tmp_path / "store")):
+        monkeypatch.syspath_prepend(tmp_path)
+        (tmp_path / "heavy.py").write_text(TASKS.format(store=store))
+        return runpy.run_path(tmp_path / "heavy.py")["scheduler"]
+
+    return load
+
+
+def test_one_other_process_drains_the_jobs_and_leaves_no_zombie(load, store):
+    scheduler = load(store)
+    for number in range(3):
+        scheduler.tasks["where"].schedule(kwargs={"n": number})
+    numbers, pids = zip(*(run.detail.split() for run in scheduler.run_due()), strict=True)
+    assert numbers == ("0", "1", "2") and len(set(pids)) == 1 and int(pids[0]) != os.getpid()
+    children = subprocess.run(["ps", "-o", "stat=", "--ppid", str(os.getpid())], stdout=-1)
+    assert b"Z" not in children.stdout
+
+
+def test_a_timeout_kills_a_task_hung_in_c_along_with_what_it_started(load, store, tmp_path):
+    scheduler = load(store)
+    scheduler.tasks["hung"].schedule()
+    poke(scheduler)
+    assert wait_for(lambda: outcomes(scheduler.tasks["hung"])) == ["timeout"]
+    wait_for(lambda: not any(map(is_alive, lines(tmp_path / "pids"))))
+    wait_for(lambda: "failed" in lines(tmp_path / "problems"))
+
+
+def test_a_process_that_dies_is_reported_with_no_further_look(load, tmp_path):
+    scheduler = load()
+    scheduler.tasks["dies"].schedule()
+    assert [run.outcome for run in scheduler.run_due()] == ["interrupted"]
+    assert lines(tmp_path / "problems") == ["interrupted"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import no_such_module", "No module named 'no_such_module'"),
+        ("import os; os._exit(3)", "without a word"),
+        (TASKS.format(store="/elsewhere"), "gave no task 'where' in the store"),
+    ],
+    ids=["import error", "silent exit", "other store"],
+)
+def test_a_child_that_cannot_start_is_a_reported_failure(load, tmp_path, source, cause):
+    scheduler = load()
+    (tmp_path / "heavy.py").write_text(source)
+    scheduler.tasks["where"].schedule(kwargs={"n": 1})
+    [run] = scheduler.run_due()
+    assert run.outcome == "failed" and cause in run.summary
+    assert lines(tmp_path / "problems") == ["failed"] and scheduler.run_due() == []
+
+
+def test_a_host_that_refuses_processes_gives_a_reported_failure(folder):
+    folder.chmod(0o777)
+    code = """
+        import os, resource, sys
+        import filelock, piggycron._launch, piggycron._store.sqlite
+        scheduler = piggycron.Scheduler(sys.argv[1] + "/store", import_name="site")
+        scheduler.add(print, every="1h", process=True)
+        if os.geteuid() == 0:
+            os.setuid(65534)
+        resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+        print(scheduler.run_due()[0].summary)
+    """
+    assert "its process could not start: [Errno 11]" in python(code, folder).stdout
+
+
+def test_the_child_finds_a_scheduler_by_its_config_file(tmp_path):
+    (tmp_path / "site.toml").write_text(
+        'store = "store"\n[tasks.pid]\ncall = "os:getpid"\nevery = "1h"\nprocess = true'
+    )
+    [run] = Scheduler.from_toml(tmp_path / "site.toml").run_due()
+    assert run.outcome == "ok" and int(run.detail) != os.getpid()

@@ -1,0 +1,170 @@
+import random
+from collections import Counter
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from piggycron._schedules import Cron, Every
+
+ZONES = [
+    "Europe/Berlin",
+    "America/New_York",
+    "Australia/Lord_Howe",
+    "America/Santiago",
+    "America/Havana",
+    "Africa/Casablanca",
+    "Antarctica/Troll",
+    "Asia/Kathmandu",
+]
+NEW_YEAR = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
+
+
+def slots(expression, zone, after, count):
+    cron, now = Cron(expression, ZoneInfo(zone)), datetime.fromisoformat(after).timestamp()
+    times = [now := cron.first(now) for _ in range(count)]
+    return [f"{datetime.fromtimestamp(time, ZoneInfo(zone)):%d %H:%M%z}" for time in times]
+
+
+def offset_changes(zone):
+    hours = [NEW_YEAR + 3600 * hour for hour in range(365 * 24)]
+    offsets = [datetime.fromtimestamp(hour, zone).utcoffset() for hour in hours]
+    return [hours[at] for at in range(1, len(hours)) if offsets[at] != offsets[at - 1]]
+
+
+def test_steady_traffic_gives_no_drift_and_a_late_run_is_not_followed_at_once():
+    rng, every = random.Random(3), Every(600)
+    slot = 0
+    for beat in range(1, 1000):
+        slot = every.next(slot, slot + rng.uniform(0, 59))
+        assert slot == beat * 600
+    for _ in range(1000):
+        started = rng.uniform(0, 100_000)
+        assert 540 <= round(every.next(0, started) - started, 6) <= 600
+
+
+def test_a_ping_with_the_tasks_own_period_misses_no_beat():
+    rng, every, slot = random.Random(4), Every(300), 0
+    for beat in range(1000):
+        ping = 10 + beat * 300 + rng.uniform(-10, 10)
+        assert slot <= ping
+        slot = every.next(slot, ping)
+
+
+def test_a_skipped_time_runs_right_after_the_gap():
+    found = slots("30 2 * * *", "Europe/Berlin", "2026-03-28T12:00Z", 2)
+    assert found == ["29 03:00+0200", "30 02:30+0200"]
+
+
+def test_a_repeated_time_runs_once_even_when_asked_from_inside_the_repeat():
+    found = slots("30 2 * * *", "Europe/Berlin", "2026-10-24T12:00Z", 2)
+    assert found == ["25 02:30+0200", "26 02:30+0100"]
+    assert slots("30 2 * * *", "Europe/Berlin", "2026-10-25T01:10Z", 1) == ["26 02:30+0100"]
+
+
+@pytest.mark.parametrize("zone", [*map(ZoneInfo, ZONES)], ids=ZONES)
+def test_a_daily_task_runs_once_per_local_day_through_every_change_of_offset(zone):
+    rng = random.Random(str(zone))
+    for hour in (0, 1, 2, 3, 23, rng.randrange(24)):
+        cron, now, days = Cron(f"{rng.randrange(60)} {hour} * * *", zone), NEW_YEAR, Counter()
+        for _ in range(365):
+            now = cron.first(now + rng.choice((0, rng.uniform(0, 7200))))
+            days[datetime.fromtimestamp(now, zone).toordinal()] += 1
+        assert len(days) == max(days) - min(days) + 1 == 365
+
+
+@pytest.mark.parametrize("zone", [*map(ZoneInfo, ZONES[:-1])], ids=ZONES[:-1])
+def test_wildcards_agree_with_a_minute_by_minute_search_across_changes_of_offset(zone):
+    rng = random.Random(str(zone))
+    cases = {
+        "*/20 * * * *": lambda local: local.minute % 20 == 0,
+        "45 */2 * * *": lambda local: local.minute == 45 and local.hour % 2 == 0,
+        "*/15 2-3 * * *": lambda local: local.minute % 15 == 0 and local.hour in (2, 3),
+    }
+    assert offset_changes(zone)
+    for change in offset_changes(zone):
+        for expression, matches in cases.items():
+            for _ in range(15):
+                now = change + rng.uniform(-4, 2) * 3600
+                minute = now // 60 * 60 + 60
+                while not matches(datetime.fromtimestamp(minute, zone)):
+                    minute += 60
+                assert Cron(expression, zone).first(now) == minute
+
+
+def test_the_next_slot_is_always_later_and_the_latest_is_the_last_that_has_come():
+    rng = random.Random(5)
+    fields = [("*", "7", "*/7", "5-9"), ("*", "2", "1,2,3"), ("*", "1", "L"), ("*",), ("*", "sun")]
+    for _ in range(400):
+        cron = Cron(" ".join(map(rng.choice, fields)), ZoneInfo(rng.choice(ZONES)))
+        now = NEW_YEAR + rng.uniform(0, 4e7)
+        slot = cron.first(now)
+        assert now < slot < cron.first(slot)
+        later = slot + rng.uniform(0, 10 ** rng.randrange(8))
+        latest = cron.latest(slot, later)
+        assert slot <= latest <= later < cron.first(latest)
+        assert cron.first(latest - 1) == latest
+
+
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        ("@Daily", "0 0 * * *"),
+        ("  0\t7  * JAN Mon ", "0 7 * 1 1"),
+        ("0 7 * * sat-sun", "0 7 * * 6,0"),
+        ("0 7 * * Monday-Friday", "0 7 * * 1-5"),
+        ("0 7 * * sun-sun", "0 7 * * 0"),
+        ("*/60 * * * *", "@hourly"),
+    ],
+)
+def test_what_crontabs_hold_is_accepted(written, plain):
+    start = "2026-01-01T00:00Z"
+    assert slots(written, "UTC", start, 12) == slots(plain, "UTC", start, 12)
+
+
+@pytest.mark.parametrize(
+    ("expression", "cause"),
+    [
+        ("61 * * * *", "minute field '61'"),
+        ("*/90 * * * *", "minute field.*every="),
+        ("0 22-2 * * *", "hour field"),
+        ("0 0 30 2 *", "day-of-month field"),
+        ("0 0 * * funday", "day-of-week field"),
+        ("0 0 7 * * *", "5 fields"),
+        ("@reboot", "@hourly"),
+        (5, "must be text"),
+    ],
+)
+def test_a_bad_expression_is_refused_with_the_task_and_the_field(scheduler, expression, cause):
+    with pytest.raises(ValueError, match=f"task 'digest': cron=.*{cause}"):
+        scheduler.add(print, name="digest", cron=expression)
+
+
+def test_any_expression_is_refused_clearly_or_has_a_next_slot():
+    rng, accepted = random.Random(6), 0
+    atoms = [
+        "*",
+        "*",
+        "*",
+        "1",
+        "L",
+        "LW",
+        "5L",
+        "1#2",
+        "*/2",
+        "1-",
+        "31",
+        "mon",
+        "2/3",
+        "L/2",
+        "1,L",
+    ]
+    for _ in range(1500):
+        try:
+            cron = Cron(" ".join(rng.choices(atoms, k=5)), UTC)
+        except ValueError as error:
+            assert str(error).startswith("cron=")
+        else:
+            accepted += 1
+            assert cron.first(NEW_YEAR) > NEW_YEAR and str(cron)
+    assert accepted > 50
