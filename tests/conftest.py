@@ -100,6 +100,8 @@ def browser(tmp_path):
     for flag in f"{flags} disable-component-update disable-sync window-size=1200,800".split():
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    # A connection opened in advance would occupy one of a test site's workers.
+    options.add_experimental_option("prefs", {"net.network_prediction_options": 2})
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:

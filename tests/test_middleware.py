@@ -54,7 +54,7 @@ def test_a_request_with_nothing_due_calls_only_the_clock_and_the_app(scheduler, 
     sys.setprofile(record)
     app({}, None)
     sys.setprofile(None)
-    assert calls == ["__call__", "monotonic", "<lambda>", "setprofile"]
+    assert calls == ["__call__", "<lambda>", "monotonic", "setprofile"]
 
 
 def test_a_job_scheduled_by_a_view_starts_from_that_same_request(scheduler):

@@ -55,33 +55,30 @@ class SchedulerMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         app = self.app
-        if monotonic() < self._dispatcher.gate:
-            response = app(environ, start_response)
-            # Still shut, unless the view has just scheduled a job.
-            return response if self._dispatcher.gate else self._dispatch(environ, response)
-        if not self._picks(environ):
+        if self._trigger is not None and not self._picks(self._trigger, environ):
             return app(environ, start_response)
         try:
             response = app(environ, start_response)
         except BaseException:
-            self._dispatcher.poke("request", environ)  # a broken page must not stop the tasks
+            if monotonic() >= self._dispatcher.gate:  # a broken page must not stop the tasks
+                self._dispatcher.poke("request", environ)
             raise
-        return self._dispatch(environ, response)
+        # After the app, so that a job that the view has just scheduled starts now.
+        if monotonic() < self._dispatcher.gate:
+            return response
+        work = self._dispatcher.poke("request", environ)
+        return response if work is None else _ThenWork(response, work)
 
-    def _picks(self, environ: WSGIEnvironment) -> bool:
-        if self._trigger is None:
-            return True
+    def _picks(self, trigger: Trigger, environ: WSGIEnvironment) -> bool:
+        if monotonic() < self._dispatcher.gate:
+            return False
         self._dispatcher.keep_timer(environ)
         try:
             # A shallow request refuses to read the body, which belongs to the app.
-            return bool(self._trigger(self._request(environ, populate_request=False, shallow=True)))
+            return bool(trigger(self._request(environ, populate_request=False, shallow=True)))
         except (Exception, SystemExit) as error:
             self._dispatcher.complain("trigger", "the trigger failed, and counts as true", error)
             return True
-
-    def _dispatch(self, environ: WSGIEnvironment, response: Iterable[bytes]) -> Iterable[bytes]:
-        work = self._dispatcher.poke("request", environ)
-        return response if work is None else _ThenWork(response, work)
 
 
 class _ThenWork:

@@ -59,7 +59,7 @@ class Task(Generic[P, R]):
             job_key = job_id if key is None else check_name("key", key)
         except (TypeError, ValueError) as error:
             raise type(error)(f"task {self.name!r}: {error}") from None
-        with self._runner.store.session() as db:
+        with self._runner.store.session(reuse=True) as db:
             db.connection.make_room()
             with db.transaction(write=True):
                 ledger = Ledger(db, self._spec)

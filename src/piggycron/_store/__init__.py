@@ -44,9 +44,11 @@ class Store:
         return self.folder or str(self._url)
 
     @contextmanager
-    def session(self, *, create: bool = True, patience: float | None = None) -> Iterator[Session]:
+    def session(
+        self, *, create: bool = True, patience: float | None = None, reuse: bool = False
+    ) -> Iterator[Session]:
         """Connect. Without `create`, a folder that has no store yet reads as an empty one."""
-        connection = self._connect(create, PATIENCE if patience is None else patience)
+        connection = self._connect(create, PATIENCE if patience is None else patience, reuse)
         try:
             db = Session(connection, self._scratch_clock)
             db.open()
@@ -55,8 +57,10 @@ class Store:
                     log.error("the store %s was deleted or replaced; schedules start anew", self)
                 self._secret = db.site.secret
             yield db
-        finally:
+        except BaseException:
             connection.close()
+            raise
+        (connection.put_aside if reuse else connection.close)()
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -69,10 +73,12 @@ class Store:
             yield db
         self.orders += 1
 
-    def _connect(self, create: bool, patience: float) -> Connection:
+    def _connect(self, create: bool, patience: float, reuse: bool) -> Connection:
         if self._url is None:
-            from .sqlite import SQLite
+            from .sqlite import SQLite, take_spare
 
+            if reuse and (spare := take_spare(str(self))):
+                return spare
             durable = self._scratch_clock is None
             return SQLite(str(self), create=create, patience=patience, durable=durable)
         try:

@@ -47,6 +47,10 @@ class Connection(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def put_aside(self) -> None:
+        """Like `close`, when the same work may well follow."""
+        self.close()
+
     def now(self) -> float:
         return time.time()
 

@@ -12,6 +12,17 @@ from .server import Server
 from .url import DatabaseURL
 
 
+class _Connection(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
+    """PyMySQL loads every root certificate for each connection: 17 ms, where ours take 1."""
+
+    _contexts: ClassVar[dict[str, Any]] = {}
+
+    def _create_ssl_ctx(self, settings: Any) -> Any:
+        if (key := repr(settings)) not in self._contexts:
+            self._contexts[key] = super()._create_ssl_ctx(settings)  # type: ignore[misc]
+        return self._contexts[key]
+
+
 class Dialect(Server):
     # Keys are bytes, since even the binary text collations ignore trailing spaces.
     types: ClassVar = {"key": "VARBINARY(1020)", "text": "MEDIUMTEXT", "time": "DOUBLE"}
@@ -36,7 +47,7 @@ class Dialect(Server):
             **{name: _typed(value) for name, value in url.options.items()},
             "charset": "utf8mb4",
         }
-        db: Any = pymysql.connect(autocommit=True, **settings)
+        db: Any = _Connection(autocommit=True, **settings)
         return db, db.thread_id()
 
     def configure(self, patience: int) -> None:

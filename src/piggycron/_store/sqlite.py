@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import atexit
 import os
 import re
 import sqlite3
@@ -20,9 +21,29 @@ _RESERVE_PAGES = 64
 # A child forked during a transaction would believe for ever that the file is locked, so forks
 # wait for this. gevent leaves this kind of lock alone, and nothing sleeps while holding it.
 _in_use: Any = _thread.RLock()
+
+# Connecting costs half as much as a commit, so schedule() leaves its connection for the next call.
+_spare: list[SQLite] = []
+
+
+def _close_spare() -> None:
+    with _in_use:
+        while _spare:
+            _spare.pop().close()
+
+
+atexit.register(_close_spare)
+os.register_at_fork(before=_close_spare)
 os.register_at_fork(
     before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use._at_fork_reinit
 )
+
+
+def take_spare(folder: str) -> SQLite | None:
+    with _in_use, suppress(OSError):
+        if _spare and _spare[0].label == folder and _spare[0].is_current():
+            return _spare.pop()
+    return None
 
 
 class _Busy(StoreError):
@@ -36,6 +57,7 @@ class SQLite(Connection):
     def __init__(self, folder: str, *, create: bool, patience: float, durable: bool) -> None:
         self.label = folder
         self._path = os.path.join(folder, DATABASE_FILE)
+        self._pid = os.getpid()
         self.patience = patience
         # No WAL, which is unsafe on network storage. A kept journal needs no new disk space.
         self._settings = ["journal_mode = PERSIST", f"synchronous = {'FULL' if durable else 'OFF'}"]
@@ -43,7 +65,10 @@ class SQLite(Connection):
             self._inode = self._find_file(create)
             with _in_use:
                 self._db = sqlite3.connect(
-                    self._path if self._inode else ":memory:", timeout=0, isolation_level=None
+                    self._path if self._inode else ":memory:",
+                    timeout=0,
+                    isolation_level=None,
+                    check_same_thread=False,
                 )
         except (OSError, sqlite3.Error) as error:
             raise self.failure(error) from None
@@ -57,6 +82,9 @@ class SQLite(Connection):
         with _in_use:  # closing any descriptor drops this whole process's locks on the file
             self._touch(self._path)
         return os.stat(self._path).st_ino
+
+    def is_current(self) -> bool:
+        return (self._pid, self._inode) == (os.getpid(), os.stat(self._path).st_ino)
 
     def _touch(self, path: str) -> None:
         with suppress(FileExistsError):
@@ -92,7 +120,7 @@ class SQLite(Connection):
 
     def _begin(self, write: bool, deadline: float) -> bool:
         try:
-            if self._inode and os.stat(self._path).st_ino != self._inode:
+            if self._inode and not self.is_current():
                 raise self.failure("its file was replaced")
             while self._settings:
                 self.execute(f"PRAGMA {self._settings[0]}")
@@ -155,3 +183,8 @@ class SQLite(Connection):
     def close(self) -> None:
         with _in_use:
             self._db.close()
+
+    def put_aside(self) -> None:
+        with _in_use:
+            _close_spare()
+            _spare.append(self)
