@@ -110,6 +110,8 @@ def test_a_folder_goes_only_if_empty_and_old_before_the_sweep(uploads):
         ({"exclude": ["*.pdf", "deep/"]}, "a.tmp keep/c.tmp"),
         ({"exclude": "./keep/*"}, "a.tmp b.PDF"),
         ({"exclude": ["**/*.tmp"]}, "b.PDF"),
+        ({"exclude": [".pdf", "uploads/keep/deep"]}, "a.tmp keep/c.tmp"),
+        ({"patterns": ["keep/", "a*/"]}, "keep/c.tmp keep/deep/d.tmp"),
         ({"recursive": False}, "a.tmp b.PDF"),
         ({"keep": lambda path: path.is_file() and path.suffix == ".tmp"}, "b.PDF"),
     ],
@@ -233,8 +235,9 @@ def test_a_missing_folder_is_a_failed_run_that_names_it(scheduler, tmp_path):
         ("~", "home folder"),
         (sys.prefix, "virtual environment"),
         (ROOT / "tests", "app's code"),
+        (Path(pytest.__file__).parent, "app's code"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_dangerous_folder_is_refused_at_declaration(directory, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
@@ -257,6 +260,12 @@ def test_a_link_that_comes_to_point_at_code_is_refused_at_the_run(tmp_path):
         {"patterns": []},
         {"exclude": "/srv/keep"},
         {"exclude": "*.pdf, *.doc"},
+        {"exclude": "*.pdf *.doc"},
+        {"exclude": "avatars,logos"},
+        {"exclude": "avatars\\*"},
+        {"exclude": None},
+        {"patterns": ["*", "!*.pdf"]},
+        {"patterns": ".tmp"},
         {"dry_run": "no"},
         {"keep": ["a"]},
     ],
@@ -264,3 +273,31 @@ def test_a_link_that_comes_to_point_at_code_is_refused_at_the_run(tmp_path):
 def test_a_bad_option_is_refused_by_name(uploads, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         delete_old_files(uploads, **{"older_than": "1d", **options})
+
+
+def test_old_files_in_a_folder_that_was_just_moved_in_are_kept(uploads, tmp_path, monkeypatch):
+    for name in ("album/deep/photo", "uploads/busy/old"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    time.sleep(0.05)
+    between = time.time()
+    time.sleep(0.05)
+    (tmp_path / "album").rename(uploads / "album")
+    (uploads / "busy/new").touch()
+    monkeypatch.setattr("time.time", lambda: between + 86400)
+    result = delete_old_files(uploads, older_than="1 day")()
+    assert (result.deleted, result.arrived_lately) == (1, 1)
+    assert (uploads / "album/deep/photo").exists() and not (uploads / "busy/old").exists()
+
+
+def test_an_excluded_name_with_brackets_is_kept(uploads):
+    make(uploads, "report[1].txt")
+    assert sweep(uploads, exclude="report[1].txt").deleted == 0
+
+
+def test_a_run_that_meets_errors_and_deletes_nothing_has_failed(uploads, scheduler, problems):
+    make(uploads, "file")
+    cleanup = delete_old_files(uploads, older_than="1d", age_from="modified", keep=lambda _: 1 / 0)
+    scheduler.add(cleanup, every="1h")
+    assert [run.outcome for run in scheduler.run_due()] == ["failed"]
+    assert "deleted 0 files (0 bytes), 1 error" in str(problems[0])

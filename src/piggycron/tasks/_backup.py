@@ -28,15 +28,15 @@ def backup_sqlite(database: PathLike, *, to: PathLike, keep: int) -> Callable[[]
     check_count("keep", keep, least=1)
     if folder == source or folder.is_file():
         raise ValueError(f"to={str(folder)!r} must be a folder for the copies")
-    # The checksum keeps apart two databases of one name that share the folder.
-    prefix = f"{source.stem}-{zlib.crc32(bytes(source)):08x}-"
-    ours = re.compile(rf"{re.escape(prefix)}\d{{8}}T\d{{6}}\.\d{{6}}Z\.sqlite3")
 
     def backup_sqlite() -> Path:
         import tempfile
 
         if not source.is_file() or source.stat().st_size == 0:
             raise FileNotFoundError(f"cannot back up {str(source)!r}: it is missing or empty")
+        # The checksum keeps apart two databases of one name that share the folder.
+        prefix = f"{source.stem}-{zlib.crc32(bytes(source.resolve())):08x}-"
+        ours = re.compile(rf"{re.escape(prefix)}\d{{8}}T\d{{6}}\.\d{{6}}Z\.sqlite3")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _remove_abandoned(folder, f".{prefix}")
         target = folder / f"{prefix}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}.sqlite3"

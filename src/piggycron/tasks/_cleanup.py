@@ -15,7 +15,7 @@ from .._run import current_run
 from .._spec import check_plain_function
 from .._store import DATABASE_FILE
 from .._text import PathLike, absolute_path, check_flag
-from ._globs import compile_globs
+from ._globs import compile_exclude, compile_patterns
 from ._sweep import CleanupResult, Rules, Sweep
 
 if TYPE_CHECKING:
@@ -44,14 +44,11 @@ def delete_old_files(
         raise ValueError(f"age_from={age_from!r} must be 'arrival' or 'modified'")
     if keep is not None:
         check_plain_function("keep", keep)
-    wanted = None if patterns is None else compile_globs("patterns", patterns, ignore_case=False)
-    if patterns is not None and wanted is None:
-        raise ValueError("patterns is empty; leave it out to mean every file")
     rules = Rules(
         age=parse_duration("older_than", older_than, allow_bare_m=False),
         by_arrival=age_from == "arrival",
-        wanted=wanted,
-        excluded=compile_globs("exclude", exclude, ignore_case=True),
+        wanted=None if patterns is None else compile_patterns(patterns),
+        excluded=compile_exclude(exclude, os.path.basename(root)),
         keep=keep,
         recursive=check_flag("recursive", recursive),
         dry_run=check_flag("dry_run", dry_run),
@@ -86,8 +83,16 @@ class Cleanup:
                 if run is None:
                     sweep.advance(_LEG_SECONDS)
                 else:
-                    sweep.adopt(run.step(f"sweep {self._root}", sweep.advance, _LEG_SECONDS))
+                    sweep.adopt(run.step(f"sweep {self._root}", _leg_of_run, sweep))
                 yield sweep.result
+
+
+def _leg_of_run(sweep: Sweep) -> object:
+    state = sweep.advance(_LEG_SECONDS)
+    # Or the disk would fill while every monitor stayed green.
+    if sweep.finished and sweep.result.errors and not sweep.result.deleted:
+        raise OSError(str(sweep.result))
+    return state
 
 
 def _refuse_if_precious(root: str) -> None:
@@ -101,7 +106,7 @@ def _refuse_if_precious(root: str) -> None:
         "the whole file system": [os.sep],
         "the home folder": homes,
         "this Python or its virtual environment": [sys.prefix, sys.base_prefix],
-        "the running app's code": _code_folders(),
+        "the running app's code": _code_folders(root, real),
     }
     for what, paths in precious.items():
         if any(holds(real, path) for path in paths):
@@ -115,7 +120,7 @@ def holds(folder: str, path: str) -> bool:
     return (os.path.realpath(path) + os.sep).startswith(inside)
 
 
-def _code_folders() -> set[str]:
+def _code_folders(*roots: str) -> set[str]:
     # Servers load a site's first file in ways that leave it out of sys.modules.
     files = []
     frame = sys._getframe()
@@ -125,9 +130,10 @@ def _code_folders() -> set[str]:
     for module in list(sys.modules.values()):
         if type(module) is type(sys):
             files.append(module.__dict__.get("__file__"))
-    pythons = (sys.prefix + os.sep, sys.base_prefix + os.sep + "lib")
+    # Resolving the folder of each installed module is slow, and those hold no links to the root.
+    installed = (sys.prefix + os.sep, sys.base_prefix + os.sep + "lib", "<")
     return {
         os.path.dirname(os.path.abspath(file))
         for file in files
-        if isinstance(file, str) and not file.startswith((*pythons, "<"))
+        if isinstance(file, str) and (file.startswith(roots) or not file.startswith(installed))
     }

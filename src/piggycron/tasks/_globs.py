@@ -12,17 +12,53 @@ Matcher = Callable[[Sequence[str], str], bool]
 _Segment = Callable[[str], object] | None  # None stands for "**"
 
 
-def compile_globs(option: str, globs: str | Iterable[str], *, ignore_case: bool) -> Matcher | None:
+_MISTAKES = (
+    (r"^[\s/]*$|^(/|~/|\.\./)", "must be a relative glob, such as '*.zip'"),
+    (r"[,;|]|\*.*\s\*", "looks like several globs; give a list, or write ? for that character"),
+    (r"\\", "has a backslash; separate folders with /"),
+    (r"^!", "cannot be negated; use patterns and exclude together"),
+)
+
+
+def compile_patterns(patterns: str | Iterable[str]) -> Matcher | None:
+    globs = _checked("patterns", patterns)
+    if not globs:
+        raise ValueError("patterns is empty; leave it out to mean every file")
+    for glob in globs:
+        if re.fullmatch(r"\.[^/]*", glob):
+            raise ValueError(f"patterns: {glob!r} names dotfiles, which are kept; try '*{glob}'")
+    return _compile([f"{glob}**/*" if glob.endswith("/") else glob for glob in globs], 0)
+
+
+def compile_exclude(exclude: str | Iterable[str], root_name: str) -> Matcher | None:
+    """Protects under every likely reading, since a miss here loses files."""
+    readings = set()
+    for glob in _checked("exclude", exclude):
+        glob = glob.rstrip("/")
+        readings |= {glob, glob.replace("[", "[[]")}
+        if glob.startswith(f"{root_name}/"):
+            readings.add(f".{glob.removeprefix(root_name)}")
+        if re.fullmatch(r"\.\w+", glob):
+            readings.add(f"*{glob}")
+    return _compile(readings, re.IGNORECASE)
+
+
+def _checked(option: str, globs: object) -> list[str]:
+    given = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+    for glob in given:
+        if not isinstance(glob, str):
+            raise TypeError(f"{option}: {glob!r} must be text, such as '*.zip'")
+        for shape, cause in _MISTAKES:
+            if re.search(shape, glob):
+                raise ValueError(f"{option}: {glob!r} {cause}")
+    return [str(glob).strip() for glob in given]
+
+
+def _compile(globs: Iterable[str], flags: int) -> Matcher | None:
     """A glob with no slash matches a name at any depth; one with a slash, a path from the top."""
-    flags = re.IGNORECASE if ignore_case else 0
     names: list[str] = []
     paths: list[list[_Segment]] = []
-    for glob in [globs] if isinstance(globs, str) else globs:
-        if not isinstance(glob, str) or not glob.strip(" /") or glob.startswith(("/", "~/", "../")):
-            raise ValueError(f"{option}: {glob!r} must be a relative glob, such as '*.zip'")
-        if re.search(r"\{.*,.*\}|[,;] ?\*", glob):
-            raise ValueError(f"{option}: {glob!r} looks like several globs; give them as a list")
-        glob = glob.strip().rstrip("/")
+    for glob in globs:
         if "/" not in glob:
             names.append(fnmatch.translate(glob))
             continue

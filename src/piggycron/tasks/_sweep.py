@@ -78,6 +78,7 @@ class _Folder:
         self.descriptor = descriptor
         self.names = names
         self.was_old = was_old
+        self.moved_in = False
         self.seen = 0
         self.gone = 0
         try:
@@ -185,7 +186,7 @@ class Sweep:
     def _consider(self, folder: _Folder, name: str, facts: os.stat_result) -> None:
         if not stat.S_ISREG(facts.st_mode) or name.lower() in _GUARD_FILES:
             return
-        if not self._is_old(facts):
+        if folder.moved_in or not self._is_old(facts):
             self.result.arrived_lately += 1
             return
         if self._rules.keep is not None and self._is_kept(folder, name, facts):
@@ -223,7 +224,11 @@ class Sweep:
             if facts.st_dev != self._device or os.access(DATABASE_FILE, os.F_OK, dir_fd=descriptor):
                 close(descriptor)
                 return False
-            self._open.append(_Folder(descriptor, (*parent.names, name), self._is_old(facts)))
+            was_old = self._is_old(facts) and not parent.moved_in
+            self._open.append(folder := _Folder(descriptor, (*parent.names, name), was_old))
+            # Moving a folder stamps its own ctime and nothing else; adding a file stamps both.
+            moved = facts.st_ctime >= self._cutoff and facts.st_ctime_ns > facts.st_mtime_ns
+            folder.moved_in = parent.moved_in or (moved and self._rules.by_arrival)
         except OSError as error:
             # These mean that it vanished, or was swapped for a link or a file.
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
