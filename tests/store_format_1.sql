@@ -3,8 +3,8 @@ BEGIN TRANSACTION;
 CREATE TABLE piggycron_jobs (
         task TEXT NOT NULL, job_key TEXT NOT NULL, id TEXT NOT NULL, slot REAL NOT NULL,
         due_at REAL, kwargs TEXT NOT NULL, failures INTEGER NOT NULL, begun_at REAL,
-        error TEXT, PRIMARY KEY (task, job_key), UNIQUE (task, due_at, id)) WITHOUT ROWID;
-INSERT INTO "piggycron_jobs" VALUES('mail','newsletter','18f6ecc795748ced00a41dc9',1.79888544313689064972e+09,1.79888544313689064972e+09,'{"to":"everyone"}',0,1.79888544316069245339e+09,NULL);
+        error TEXT, former_key TEXT, PRIMARY KEY (task, job_key), UNIQUE (task, due_at, id)) WITHOUT ROWID;
+INSERT INTO "piggycron_jobs" VALUES('mail','newsletter','18f6ecc795748ced00a41dc9',1.79888544313689064972e+09,1.79888544313689064972e+09,'{"to":"everyone"}',0,1.79888544316069245339e+09,NULL,NULL);
 CREATE TABLE piggycron_progress (
         job TEXT NOT NULL, name TEXT NOT NULL, state TEXT NOT NULL, value TEXT,
         PRIMARY KEY (job, name)) WITHOUT ROWID;

@@ -19,6 +19,8 @@ scheduler = Scheduler(os.environ.get("STORE") or HERE / "store")
 def feed():
     with open(HERE / "runs", "a") as file:
         print("ran", file=file)
+    if "NOISY" in os.environ:
+        print("noise")
     while (HERE / "hold").exists():
         current_run().checkpoint()
         time.sleep(0.01)
@@ -85,7 +87,7 @@ def test_failed_jobs_can_be_listed_retried_and_cancelled(cli):
 @pytest.mark.parametrize("options", [["--loop"], []])
 def test_a_running_task_is_not_started_again_and_sigterm_stops_it(cli, tmp_path, options):
     (tmp_path / "hold").touch()
-    with running([*COMMAND, "--app", "mysite.py", "run", *options], cwd=tmp_path) as worker:
+    with running([*COMMAND, "--app", "./mysite.py", "run", *options], cwd=tmp_path) as worker:
         wait_for(lambda: lines(tmp_path / "runs"))
         assert "already running" in cli("run", "feed", code=3)
         worker.terminate()
@@ -102,6 +104,7 @@ def test_a_running_task_is_not_started_again_and_sigterm_stops_it(cli, tmp_path,
         (["--app", "nope:x", "status"], "No module named 'nope'"),
         (["--app", "mysite:HERE", "status"], "is not a Scheduler"),
         (["--config", "nope.toml", "status"], "nope.toml: No such file"),
+        (["cleanup", ".", "--older-than", "1d", "--dry-run"], "app's code"),
         (["cleanup", "", "--older-than", "1d"], "is empty"),
         (["cleanup", "nope", "--older-than", "1d"], "No such file"),
         (["cleanup", "nope", "--older-than", "6m"], "minutes or months"),
@@ -148,3 +151,12 @@ def test_doctor_notices_locks_that_exclude_nobody(cli, tmp_path):
     cli("run")
     (tmp_path / "mysite.py").write_text(SITE + "import fcntl; fcntl.flock = lambda *args: None")
     assert "took a lock that was held" in cli("doctor", code=1)
+
+
+def test_what_a_task_prints_stays_out_of_the_json(cli):
+    assert cli("run", "--json", NOISY="1").endswith("]\nnoise\n")  # stdout, and then stderr
+
+
+def test_a_site_that_exits_on_import_is_not_a_quiet_success(cli, tmp_path):
+    (tmp_path / "mysite.py").write_text("raise SystemExit")
+    assert "cannot load" in cli("run", code=2)

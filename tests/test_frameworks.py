@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import time
@@ -6,6 +7,7 @@ import time
 import bottle
 import flask
 import pytest
+from flask_wtf import CSRFProtect
 from servers import gunicorn, serving
 from support import EXAMPLES, get, outcomes, python, wait_for
 from werkzeug.test import Client
@@ -87,7 +89,8 @@ def test_manage_py_has_the_command_line(django):
     code = """
         import io
         from django.core.management import call_command, execute_from_command_line
-        execute_from_command_line(["manage.py", "piggycron", "run", "count_users", "--json"])
+        execute_from_command_line(["manage.py", "piggycron", "run", "count_users", "--json",
+                                   "--settings=mysite.settings"])
         call_command("piggycron", "status", stdout=(output := io.StringIO()))
         print("captured", "every 30 seconds" in output.getvalue())
     """
@@ -131,3 +134,14 @@ def test_in_a_browser_log_in_pause_a_task_on_four_workers_and_run_it_by_hand(bro
         phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": True}
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
         assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
+
+
+def test_run_now_works_beside_flask_wtf_and_a_trigger_that_passes_admins_over(scheduler):
+    app = flask.Flask("site")
+    app.secret_key = "test"
+    CSRFProtect(app)
+    Piggycron(scheduler, app, authorize=lambda request: True, trigger=lambda request: False)
+    task, client = scheduler.add(lambda: None, name="task"), app.test_client()
+    token = re.search('"token" value="(.+?)"', client.get("/piggycron/").text)[1]
+    client.post("/piggycron/", data={"token": token, "action": "run", "task": "task"})
+    assert wait_for(lambda: outcomes(task)) == ["ok"]

@@ -305,3 +305,15 @@ def test_gevent_workers_leak_no_descriptors(folder):
     with serving(HOSTS["gunicorn-gevent"], folder) as server:
         wait_for(lambda: get(server.port) and len(lines(folder / "open")) >= 40)
     assert max(map(int, lines(folder / "open"))) < 40
+
+
+def test_under_cgi_a_task_inherits_nothing_that_the_view_opened(folder):
+    write_app(
+        folder,
+        "opened = []\n"
+        "scheduler.add(lambda: note('seen', opened), name='task', every='1h')\n"
+        "site = lambda *call, site=site: opened.append('connection') or site(*call)",
+    )
+    with serving(cgi, folder) as server:
+        get(server.port)
+        assert wait_for(lambda: lines(folder / "seen")) == ["[]"]

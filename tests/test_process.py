@@ -10,13 +10,14 @@ from support import is_alive, lines, outcomes, poke, python, wait_for
 from piggycron import Scheduler
 
 TASKS = """
-import os, re, subprocess
+import os, re, subprocess, time
 from pathlib import Path
-from piggycron import Scheduler
+from piggycron import Scheduler, current_run
 
 HERE = Path(__file__).parent
 
 def report(problem):
+    time.sleep(2.5 if problem.task == "polite" else 0)
     with open(HERE / "problems", "a") as file:
         print(problem.kind, file=file)
 
@@ -30,6 +31,11 @@ def where(n):
 def hung():
     (HERE / "pids").write_text(f"{{os.getpid()}}\\n{{subprocess.Popen(['sleep', '300']).pid}}\\n")
     re.match("(a*)*b", "a" * 100)  # in C, holding the interpreter
+
+@scheduler.task(process=True, timeout="50ms")
+def polite():
+    while True:
+        current_run().checkpoint()
 
 @scheduler.task(process=True)
 def dies():
@@ -86,9 +92,11 @@ def test_a_child_that_cannot_start_is_a_reported_failure(load, tmp_path, source,
     scheduler = load()
     (tmp_path / "heavy.py").write_text(source)
     scheduler.tasks["where"].schedule(kwargs={"n": 1})
+    scheduler.tasks["where"].schedule(kwargs={"n": 2})
     [run] = scheduler.run_due()
     assert run.outcome == "failed" and cause in run.summary
-    assert lines(tmp_path / "problems") == ["failed"] and scheduler.run_due() == []
+    assert lines(tmp_path / "problems") == ["failed"]
+    assert [job.failures for job in scheduler.tasks["where"].jobs()] == [0, 0]
 
 
 def test_a_host_that_refuses_processes_gives_a_reported_failure(folder):
@@ -112,3 +120,29 @@ def test_the_child_finds_a_scheduler_by_its_config_file(tmp_path):
     )
     [run] = Scheduler.from_toml(tmp_path / "site.toml").run_due()
     assert run.outcome == "ok" and int(run.detail) != os.getpid()
+
+
+def test_the_timeout_does_not_kill_a_slow_hook(load, tmp_path):
+    scheduler = load()
+    scheduler.tasks["polite"].schedule()
+    assert [run.outcome for run in scheduler.run_due()] == ["timeout"]
+    assert lines(tmp_path / "problems") == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("import_name", "result"), [("wsgi", "factory"), ("factory", "WSGI module")]
+)
+def test_a_flask_factorys_context_reaches_the_process_or_the_fix_is_named(
+    tmp_path, import_name, result
+):
+    (tmp_path / "wsgi.py").write_text("import factory\napp = factory.create_app()")
+    (tmp_path / "factory.py").write_text(
+        "import flask, piggycron.flask\n"
+        f"scheduler = piggycron.Scheduler('{tmp_path}/store', import_name='{import_name}')\n"
+        "scheduler.add(lambda: flask.current_app.name, name='t', every='1h', process=True)\n"
+        "def create_app():\n"
+        "    piggycron.flask.Piggycron(scheduler, app := flask.Flask(__name__))\n"
+        "    return app\n"
+    )
+    code = "import wsgi; print(wsgi.factory.scheduler.run_due()[0].summary)"
+    assert result in python(code, cwd=tmp_path).stdout

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support import START, outcomes, poke, settle, wait_for
+from support import START, outcomes, poke, python, settle, wait_for
 
 from piggycron import Scheduler, current_run
 
@@ -242,3 +242,67 @@ def test_a_bad_job_is_refused_at_the_call(scheduler, call, cause):
     with pytest.raises((TypeError, ValueError), match=f"task 'mail'.*{cause}"):
         task.schedule(**{"kwargs": {"user": 1}, **call})
     assert task.jobs() == []
+
+
+def test_equal_items_are_one_but_objects_that_only_print_alike_fail_the_run(scheduler):
+    class User:
+        def __str__(self):
+            return "Ann"
+
+    for name, items in (("text", ["a", "a"]), ("users", [User(), User()])):
+        each = lambda items=items: current_run().each(items, str, in_doubt="skip")  # noqa: E731
+        scheduler.add(each, name=name, every="1h")
+    text, users = scheduler.run_due()
+    assert (text.outcome, text.detail) == ("ok", "2 of 2 items, 1 skipped as repeats")
+    assert users.outcome == "failed" and "pass key=" in users.summary
+
+
+def test_a_job_that_started_in_time_does_not_expire_half_done(scheduler, box):
+    work = lambda: current_run().each([1, 0], lambda n: n and job.pause(), in_doubt="skip")  # noqa: E731
+    job = scheduler.add(work, name="job", expires="1h")
+    job.schedule()
+    box.advance("1d")
+    job.resume()
+    box.advance()
+    assert outcomes(job) == ["stopped", "ok"]
+
+
+def test_a_task_that_the_budget_keeps_stopping_with_no_progress_is_reported(
+    scheduler, box, problems
+):
+    @scheduler.task(every="1m")
+    def endless():
+        while True:
+            current_run().checkpoint()
+
+    for minutes in range(0, 25, 5):
+        box.now = START + timedelta(minutes=minutes)
+        list(scheduler._dispatcher.run_due("request", "after-response", budget=0.1))
+    assert [problem.kind for problem in problems] == ["overdue"]
+
+
+def test_a_job_that_arrives_during_its_tasks_run_needs_no_further_request(scheduler):
+    release = threading.Event()
+    task = scheduler.add(lambda: release.wait(60), name="task", every="1h")
+    scheduler.poke()
+    wait_for(lambda: task.status().running)
+    Scheduler(str(scheduler._runner.store)).add(print, name="task").schedule()
+    release.set()
+    wait_for(lambda: outcomes(task) == ["ok", "ok"])
+
+
+def test_at_exit_runs_are_stopped_before_executors_refuse_their_work(tmp_path):
+    code = """
+        import sys, threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        from piggycron import Scheduler, current_run
+        scheduler, pool, begun = Scheduler(sys.argv[1]), ThreadPoolExecutor(), threading.Event()
+        send = lambda n: begun.set() or pool.submit(time.sleep, 0.01).result()
+        work = lambda: current_run().each(range(9999), send, in_doubt="skip")
+        scheduler.add(work, name="task").schedule()
+        scheduler.poke()
+        begun.wait(60)
+    """
+    assert python(code, tmp_path).stderr == ""
+    [status] = Scheduler(tmp_path).status()
+    assert status.last_outcome == "stopped" and "failed" not in status.progress

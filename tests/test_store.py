@@ -264,3 +264,24 @@ def test_a_store_from_a_newer_version_is_refused(site):
     for use in (site.run_due, site.status, site.pause):
         with pytest.raises(StoreError, match="newer piggycron"):
             use()
+
+
+def test_a_job_that_replaces_itself_and_is_stopped_still_finishes(site):
+    done = []
+
+    def send(item):
+        done.append((current_run().key, item))
+        if item == 0:
+            chain.pause()
+
+    @site.task
+    def chain():
+        chain.schedule(after="1d", key="k")
+        current_run().each(range(3), send, in_doubt="skip")
+
+    chain.schedule(key="k")
+    site.run_due()
+    chain.resume()
+    site.run_due()
+    assert done == [("k", 0), ("k", 1), ("k", 2)] and [job.key for job in chain.jobs()] == ["k"]
+    assert [(run.key, run.outcome) for run in chain.history()] == [("k", "ok"), ("k", "stopped")]

@@ -6,6 +6,7 @@ kill a worker that is hung even in C code, and report at once on one that died.
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import signal
@@ -29,10 +30,10 @@ _KILL_GRACE = 2.0
 
 
 def main(order: dict[str, Any]) -> None:
-    if "config" in order:
-        scheduler = Scheduler.from_toml(order["config"])
-    else:
+    if "import_name" in order:
         scheduler = load_scheduler(order["import_name"])
+    else:
+        scheduler = Scheduler.from_toml(order["config"])
     scheduler.stop()  # in case importing it started a timer
     runner = scheduler._runner
     spec = runner.specs.get(order["task"])
@@ -40,6 +41,11 @@ def main(order: dict[str, Any]) -> None:
         sys.exit(
             f"importing the scheduler afresh gave no task {order['task']!r} in the store "
             f"{order['store']}; import_name must lead to a module that declares or imports it"
+        )
+    for missing in set(order["contexts"]) - runner.contexts.keys():
+        sys.exit(
+            f"importing the scheduler afresh did not set up its {missing} context; "
+            "import_name must name the WSGI module, which makes the app"
         )
     launcher = os.dup(2)  # open until we exit, for a launcher that waits
     os.dup2(1, 2)
@@ -58,21 +64,26 @@ def main(order: dict[str, Any]) -> None:
 
 
 def _work(runner: Runner, spec: Spec, order: dict[str, Any], announce: int) -> None:
-    def on_start() -> None:
+    def on_run(started: bool) -> None:
         with suppress(BrokenPipeError):
-            os.write(announce, b".")
+            os.write(announce, b"+" if started else b"-")
 
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     shift = Shift(
         *(order["trigger"], order["cutoff"], lambda: bool(signals)),
         by_hand=order["by_hand"],
-        on_start=on_start,
+        on_run=on_run,
     )
     try:
         os.setpgid(0, 0)
         while (turn := runner.turn(spec, shift)) and turn.runs and not shift.by_hand:
-            pass
+            if turn.wait is None or turn.wait > 0:
+                break
+            if (
+                turn.backlog and not order["awaited"]
+            ):  # take jobs that came while we held the lock, too
+                shift = shift._replace(cutoff=math.inf)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -82,18 +93,20 @@ def _work(runner: Runner, spec: Spec, order: dict[str, Any], announce: int) -> N
 
 
 def _watch(runner: Runner, spec: Spec, worker: int, starts: int, launcher: int) -> None:
-    started = None
+    started, told = None, False
 
     def tell_launcher() -> None:
-        if started is None:
+        nonlocal told
+        if not told:
+            told = True
             with suppress(BrokenPipeError):  # it has been recycled
                 os.write(launcher, READY)
 
     while (ended := os.waitpid(worker, os.WNOHANG))[0] == 0:
         if select.select([starts], [], [], 0.2)[0]:
-            if os.read(starts, 65536):
+            if news := os.read(starts, 65536):
                 tell_launcher()
-                started = time.monotonic()
+                started = time.monotonic() if news.endswith(b"+") else None
             else:
                 time.sleep(0.005)
         elif started and spec.timeout and time.monotonic() - started > spec.timeout + _KILL_GRACE:

@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
@@ -58,12 +58,17 @@ def run_for(scheduler: Scheduler, arguments: Sequence[str], prog_name: str) -> N
     main.main(list(arguments), prog_name=prog_name, obj=scheduler)
 
 
+def _sources() -> tuple[str | None, str | None]:
+    given = click.get_current_context().find_root().params
+    if given["app"] or given["config"]:
+        return given["app"], given["config"]
+    return os.environ.get("PIGGYCRON_APP"), os.environ.get("PIGGYCRON_CONFIG")
+
+
 def _scheduler() -> Scheduler:
     root = click.get_current_context().find_root()
     if root.obj is None:
-        app, config = root.params["app"], root.params["config"]
-        if not (app or config):
-            app, config = os.environ.get("PIGGYCRON_APP"), os.environ.get("PIGGYCRON_CONFIG")
+        app, config = _sources()
         if bool(app) == bool(config):
             raise click.UsageError("give either --app module:scheduler or --config FILE", root)
         try:
@@ -72,13 +77,13 @@ def _scheduler() -> Scheduler:
                 root.obj = load_scheduler(app)
             else:
                 root.obj = Scheduler.from_toml(_absolute(str(config)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise _fail(f"cannot load {app}: {_blame(error)}" if app else error, MISTAKE) from None
     scheduler: Scheduler = root.obj
     return scheduler
 
 
-def _blame(error: Exception) -> str:
+def _blame(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     line = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
     return f"{type(error).__name__}: {error}{''.join(line[-1:])}"
@@ -138,7 +143,8 @@ def run(task: str | None, loop: bool, verbose: bool, as_json: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if verbose:
         logging.getLogger("piggycron").setLevel(logging.INFO)
-    with _stopped_by_signals(scheduler) as stopping:
+    output = sys.stderr if as_json else sys.stdout  # what tasks print must not spoil the JSON
+    with _stopped_by_signals(scheduler) as stopping, redirect_stdout(output):
         if loop:
             scheduler.start()
             while not stopping():
@@ -262,12 +268,17 @@ def cancel(task: str, key: str) -> None:
 @as_json
 def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Delete old files under DIRECTORY now. Needs no scheduler."""
+    from ._config import check_spares_config
     from .tasks import delete_old_files
 
     listing = options["dry_run"] and not as_json
     progress = sys.stderr.isatty() and not listing
+    # Loading the site, if one is named, lets its code be recognised and spared.
+    config = _scheduler()._dispatcher.origin.get("config") if any(_sources()) else None
     try:
         sweep = delete_old_files(_absolute(directory), patterns=pattern or None, **options)
+        if config:
+            check_spares_config(_absolute(directory), config)
         for result in sweep.legs((lambda path: print(printable(path))) if listing else None):
             if progress:
                 counts = f"{result.examined:,} looked at, {result.deleted:,} deleted"

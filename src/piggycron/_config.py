@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import re
 import sys
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from ._scheduler import Scheduler
 
 _LARGEST = 10_000_000
-_SITE_KEYS = ("store", "timezone", "max_threads", "context", "on_problem", "tasks")
+_SITE_KEYS = ("store", "timezone", "max_threads", "context", "on_problem", "import_name", "tasks")
 _TASK_KEYS = ("builtin", "call", "args", "enabled", *Options.__annotations__)
 _PATH_ARGUMENTS = ("directory", "database", "to", "cwd")
 
@@ -74,6 +75,8 @@ def _read(file: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = 'Text needs straight quotes ("1h"), paths forward slashes, and true is lower case'
+        if re.search(r"=\s*\{[^}]*\n", text):
+            hint = "{ ... } must be on one line; or list the keys under [tasks.NAME.args]"
         raise ValueError(f"is not valid TOML: {error}. {hint}") from None
 
 
@@ -103,17 +106,23 @@ def _builtin(folder: str, name: object, arguments: dict[str, Any]) -> Callable[.
     make: Callable[..., Callable[..., Any]] = getattr(tasks, str(name))
     _check_arguments(make, arguments)
     with _within("args"):
-        inspect.signature(make).bind(**arguments)
+        for key, parameter in inspect.signature(make).parameters.items():
+            if parameter.default is parameter.empty and key not in arguments:
+                raise ValueError(f"{key} is missing; {name} needs args = {{ {key} = ... }}")
         if make is tasks.run_command:
             arguments.setdefault("cwd", ".")
         for key in arguments.keys() & _PATH_ARGUMENTS:
             arguments[key] = _beside(folder, key, arguments[key])
         if make is tasks.delete_old_files:
-            if holds(arguments["directory"], folder):
-                raise ValueError("directory holds this file; name the uploads folder itself")
+            check_spares_config(arguments["directory"], folder)
             if "keep" in arguments:
                 arguments["keep"] = _import(folder, "keep", arguments["keep"])
         return make(**arguments)
+
+
+def check_spares_config(directory: str, config_path: str) -> None:
+    if holds(directory, config_path):
+        raise ValueError("directory holds the config file; name the uploads folder itself")
 
 
 def _check_arguments(func: Callable[..., Any], arguments: dict[str, Any]) -> None:
@@ -142,6 +151,8 @@ def _beside(folder: str, key: str, path: object) -> str:
         raise ValueError(f"{key} = {path!r} must be a path, in quotes")
     if "\\" in path or not path.isprintable():
         raise ValueError(f"{key} = {path!r} has a backslash; write paths with forward slashes")
+    if path.startswith("$"):
+        raise ValueError(f"{key} = {path!r}: environment variables are not expanded here")
     return os.path.join(folder, os.path.expanduser(path.strip()))
 
 
@@ -151,14 +162,18 @@ def _import(folder: str, key: str, name: object) -> Any:
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        return pkgutil.resolve_name(name.strip())
-    except Exception as error:
+        found = pkgutil.resolve_name(name.strip())
+    except (Exception, SystemExit) as error:
         hint = ""
         if isinstance(error, AttributeError) and error.name:
-            hint = suggest(error.name, dir(error.obj))
+            looked_in = f" It was looked for in {getattr(error.obj, '__file__', 'that module')}"
+            hint = suggest(error.name, dir(error.obj)) or looked_in
         elif isinstance(error, ModuleNotFoundError) and error.name:
             parent, _, missing = error.name.rpartition(".")
             places = getattr(sys.modules.get(parent), "__path__", [folder])
             hint = suggest(missing, (module.name for module in pkgutil.iter_modules(places)))
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"{key} = {name!r} cannot be imported ({cause}).{hint}") from None
+    if not callable(found):
+        raise TypeError(f'{key} = {name!r} is not a function; write "module:function"')
+    return found

@@ -32,6 +32,7 @@ class Crew:
         self.pid = os.getpid()
         self.stopping = False
         self.has_timer = False
+        self._stopped = False
         self._size, self._look, self._turn, self._report = size, look, turn, report
         # Never held across I/O. This kind of lock stays a real one under gevent.
         self._mutex = _thread.RLock()
@@ -132,7 +133,9 @@ class Crew:
 
     def stop(self) -> None:
         """Signal the runs, and wait a bounded time for them."""
-        began = time.monotonic()
+        if self._stopped:
+            return
+        self._stopped, began = True, time.monotonic()
         # Work that the last request set off gets a moment first. Otherwise a host that recycles
         # its worker after every request would never run anything.
         while self._has_fresh_work() and time.monotonic() - began < 1:

@@ -14,12 +14,13 @@ from typing import Any
 
 from . import _hosts
 from ._crew import Crew
+from ._ledger import Books
 from ._look import Look, has_work, look
 from ._runner import Runner, Turn
 from ._shift import Shift
 from ._spec import Spec
 from ._store import StoreError
-from ._store.rows import RECURRING, RunRow
+from ._store.rows import RunRow
 
 log = logging.getLogger("piggycron")
 
@@ -46,12 +47,14 @@ class Dispatcher:
         self._exit_hooked = False
         self._after_request = _hosts.AfterRequest()
         self._woken = False
+        self.wakes = 0
         self._failing: set[str] = set()
         self._complained: dict[str, float] = {}
 
     def wake(self) -> None:
         """Something changed in this process, so look again at the first chance."""
         self._woken, self.gate = True, 0.0
+        self.wakes += 1
 
     def poke(
         self, trigger: str, environ: Mapping[str, Any] | None = None
@@ -98,7 +101,7 @@ class Dispatcher:
         with self._contained(spec.name):
             turn = self.turn(spec, shift, wait=False)
             # One-off jobs go on with no further traffic; a recurring task waits to be asked.
-            return bool(turn and (self._woken or any(r.job_key != RECURRING for r in turn.runs)))
+            return bool(turn and turn.runs and (turn.backlog or self._woken))
         return False
 
     def keep_timer(self, environ: Mapping[str, Any] | None = None) -> None:
@@ -175,7 +178,12 @@ class Dispatcher:
     def look(self, mode: str | None) -> Look:
         self._woken = False
         with self.runner.store.session() as db:
-            found = look(db, list(self.runner.specs.values()), mode)
+            books = Books(db)
+            try:
+                found = look(books, list(self.runner.specs.values()), mode)
+            except StoreError:
+                self.runner.report(books.alerts)  # they are committed, and no one else will
+                raise
         self.gate = min(self.gate, time.monotonic() + found.next_due - found.now)
         self._failing &= {"", "inline", *(spec.name for _, spec in found.due)}
         return found

@@ -64,6 +64,10 @@ def _nearest(folder: str) -> str:
 
 def _permissions(folder: str) -> Finding:
     existing, quoted = _nearest(folder), shlex.quote(folder)
+    if not os.path.isdir(existing):
+        return Finding(
+            "error", "permissions", f"{existing} is a file", "Name a folder as the store."
+        )
     paths = [existing]
     if existing == folder:
         with suppress(OSError):

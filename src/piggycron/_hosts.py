@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import functools
 import importlib.util
@@ -56,7 +57,15 @@ def start_thread(work: Callable[[], object]) -> None:
     if monkey := _gevent():  # a greenlet would hold up every request during a blocking call
         monkey.get_original("_thread", "start_new_thread")(_without_leaking_hub, (work,))
     else:
+        _thread.start_new_thread(_in_named_thread, (work,))
+
+
+def _in_named_thread(work: Callable[[], object]) -> None:
+    """Thread.start() waits for the new thread to be scheduled, so a request does not call it."""
+    try:
         threading.Thread(target=work, name="piggycron", daemon=True).start()
+    except RuntimeError:
+        work()
 
 
 def _without_leaking_hub(work: Callable[[], object]) -> None:
@@ -71,12 +80,23 @@ def _without_leaking_hub(work: Callable[[], object]) -> None:
 
 
 def at_shutdown(callback: Callable[[], object]) -> None:
+    """The callback may be called twice."""
     # mod_wsgi's sub-interpreters never run atexit.
     subscribe = getattr(sys.modules.get("mod_wsgi"), "subscribe_shutdown", None)
     if subscribe is not None:
         subscribe(lambda *args, **kwargs: callback() and None)
-    else:
-        atexit.register(callback)
+        return
+    atexit.register(callback)
+    # By then executors refuse new work, which would fail tasks that use one. So go before them.
+    with suppress(AttributeError, RuntimeError):
+        from concurrent.futures.thread import _threads_queues as executor_threads
+
+        def early() -> None:
+            others = {thread for thread in threading.enumerate() if not thread.daemon}
+            if others <= {threading.main_thread(), *executor_threads}:  # or the process goes on
+                callback()
+
+        threading._register_atexit(early)  # type: ignore[attr-defined]
 
 
 class AfterRequest:

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from . import _hosts
 from ._pipes import read_tail
-from ._runner import Runner, Turn
+from ._runner import CannotStart, Runner, Turn
 from ._shift import Shift
 from ._spec import Spec
 
@@ -33,19 +33,17 @@ main(order)
 """
 
 
-class CannotStart(Exception):
-    pass
-
-
 def launch(
     runner: Runner, origin: dict[str, str], spec: Spec, shift: Shift, *, wait: bool
 ) -> Turn | None:
     """Like `Runner.turn`, but the runs are known only if we `wait` for them."""
     # Held until the child has claimed its job, so that other workers do not start one too.
     with runner.store.session() as db, db.locks(f"launch-{spec.name}") as first:
+        if not first:
+            return None
         with db.locks(*spec.locks) as free, db.transaction(write=False):
             row, due_at, now = db.find_task(spec.name), db.due_at(spec.name), db.now()
-        if not (first and free):
+        if not free:
             return None
         forced = shift.by_hand or (row is not None and row.forced_key is not None)
         if not forced and (due_at is None or due_at > min(now, shift.cutoff)):
@@ -58,6 +56,8 @@ def launch(
             "trigger": shift.trigger,
             "cutoff": shift.cutoff,
             "by_hand": shift.by_hand,
+            "awaited": wait,
+            "contexts": list(runner.contexts),
         }
         try:
             _spawn(order, wait)

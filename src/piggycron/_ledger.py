@@ -34,6 +34,7 @@ class Ending(NamedTuple):
     outcome: str
     detail: str
     duration: float | None = None
+    began: bool = True
 
 
 def is_stuck(spec: Spec, row: TaskRow, now: float) -> bool:
@@ -152,12 +153,15 @@ class Ledger:
             latest = spec.schedule.latest(job.slot, self.now)
             if spec.expires or not isinstance(spec.schedule, Every):
                 job = job._replace(slot=latest)
-        if (job.job_key, job.begun_at is None) != (row.job_key, False):
+        key = job.former_key or job.job_key
+        if job.begun_at is None or key != row.job_key:
             row.progress = None
         row.runs += 1
-        row.job_key, row.due_at, row.attempt = job.job_key, job.slot, job.failures + 1
+        row.job_key, row.due_at, row.attempt = key, job.slot, job.failures + 1
         row.run_trigger, row.progressed_at, row.flagged = trigger, None, None
-        if spec.expires and not forced and (late := self.now - job.slot) > spec.expires:
+        resuming = job.begun_at is not None and not job.failures  # it did start in time
+        late = self.now - job.slot
+        if spec.expires and late > spec.expires and not (forced or resuming):
             detail = f"skipped: it could not start until {describe_duration(late, parts=2)} late"
             self._record(Ending("expired", detail), self.now)
             self._close(job, started=job.slot)
@@ -181,20 +185,26 @@ class Ledger:
         row, job_id, started = self.row, self.row.running_job, self.row.started_at
         assert job_id is not None and started is not None
         job = self.db.job(row.name, row.job_key)
+        if job is None or job.id != job_id:  # replaced while it ran, or cancelled
+            job = self.db.job(row.name, job_id)
         if ending.outcome != "ok":
             ending = self._note_doubt(job_id, ending)
         self._record(ending, started)
         row.running_job = row.flagged = None
         if ending.outcome == "ok":
-            row.last_success = (job.begun_at if job and job.id == job_id else None) or started
-        if job is None or job.id != job_id:  # cancelled or replaced while it ran
+            row.last_success = (job and job.begun_at) or started
+        if job is None:
             self.db.delete_marks(job_id)
             row.progress = None
+            return
+        if not ending.began:
+            self._unforce(job)
+            self._postpone(job, self.now + self.spec.retry_delay)
             return
         job = job._replace(slot=row.due_at, begun_at=job.begun_at or started)
         if ending.outcome == "stopped" or (ending.outcome == "interrupted" and row.progressed_at):
             self._postpone(job, min(job.due_at or self.now, self.now))
-        elif ending.outcome in FAILURES:
+        elif ending.outcome in FAILURES and job.former_key is None:
             self._fail(job, ending, started)
         else:
             self._close(job, started)
@@ -241,6 +251,13 @@ class Ledger:
         if self.row.forced_key == job.job_key:
             self.row.forced_key = None
 
+    def make_way(self, key: str) -> bool:
+        """Free a key for a new job. One that is under way moves aside, and still finishes."""
+        job = self.remove(key)
+        if job is not None and job.id == self.row.running_job:
+            self.db.add_job(job._replace(job_key=job.id, former_key=key))
+        return job is not None
+
     def remove(self, key: str) -> JobRow | None:
         job = self.db.job(self.row.name, key)
         if job is not None:
@@ -277,7 +294,9 @@ class Ledger:
             self._report("interrupted", detail, is_new=row.last_outcome != outcome)
         elif outcome == "expired":
             self._report("expired", detail, is_new=row.last_outcome != outcome)
-        row.last_outcome, row.idle_since = outcome, self.now
+        row.last_outcome = outcome
+        if outcome != "stopped" or row.progressed_at:  # one that gets nowhere becomes overdue
+            row.idle_since = self.now
 
     def flag(self, due_at: float | None) -> None:
         """Report that the task is stuck or overdue, unless that has been done."""
@@ -291,7 +310,7 @@ class Ledger:
         elif due_at and not self.paused and is_overdue(self.spec, row, due_at, self.now):
             row.flagged = "overdue"
             age = describe_duration(self.now - due_at, parts=2)
-            cause = "no request, timer or ping woke the site, or its lock was held"
+            cause = "nothing woke the site, its lock was held, or it stops with no progress saved"
             self._report("overdue", f"due {age} ago; {cause}", is_new=False)
 
     def _report(self, kind: ProblemKind, detail: str, *, is_new: bool = True) -> None:

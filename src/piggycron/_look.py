@@ -56,9 +56,10 @@ def survey(db: Session, specs: Iterable[Spec]) -> Look:
     return found._replace(next_due=next_due)
 
 
-def look(db: Session, specs: list[Spec], mode: str | None) -> Look:
+def look(books: Books, specs: list[Spec], mode: str | None) -> Look:
     """Survey the store, after settling dead runs and planning new or changed tasks."""
-    books, found = Books(db), survey(db, specs)
+    db = books.db
+    found = survey(db, specs)
     changed = bool(found.unplanned)
     for spec in found.running:
         with db.locks(task_lock(spec.name)) as free:

@@ -42,6 +42,8 @@ class SchedulerMiddleware:
         self.scheduler = scheduler
         self._dispatcher = scheduler._dispatcher
         self._trigger = trigger
+        self._cgi = _hosts.is_cgi()
+        self._plain = trigger is None and not self._cgi
         if trigger is not None:
             if trigger is new_session:  # type: ignore[comparison-overlap]
                 raise TypeError("write trigger=new_session(), with the parentheses")
@@ -54,9 +56,9 @@ class SchedulerMiddleware:
             self._dispatcher.timer_wanted = True
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if not self._plain:
+            return self._choose(environ, start_response)
         app = self.app
-        if self._trigger is not None and not self._picks(self._trigger, environ):
-            return app(environ, start_response)
         try:
             response = app(environ, start_response)
         except BaseException:
@@ -66,12 +68,26 @@ class SchedulerMiddleware:
         # After the app, so that a job that the view has just scheduled starts now.
         if monotonic() < self._dispatcher.gate:
             return response
-        work = self._dispatcher.poke("request", environ)
-        return response if work is None else _ThenWork(response, work)
+        return _then(response, self._dispatcher.poke("request", environ))
 
-    def _picks(self, trigger: Trigger, environ: WSGIEnvironment) -> bool:
-        if monotonic() < self._dispatcher.gate:
-            return False
+    def _choose(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        dispatcher, work = self._dispatcher, None
+        picked = monotonic() >= dispatcher.gate and self._picks(environ)
+        if picked and self._cgi:  # fork now, before the app opens connections that we would share
+            picked = False
+            dispatcher.poke("request", environ)
+        wakes = dispatcher.wakes
+        try:
+            response = self.app(environ, start_response)
+        finally:
+            # Work that the view itself asked for does not wait for another visitor.
+            if picked or wakes != dispatcher.wakes:
+                work = dispatcher.poke("request", environ)
+        return _then(response, work)
+
+    def _picks(self, environ: WSGIEnvironment) -> bool:
+        if (trigger := self._trigger) is None:
+            return True
         self._dispatcher.keep_timer(environ)
         try:
             # A shallow request refuses to read the body, which belongs to the app.
@@ -79,6 +95,10 @@ class SchedulerMiddleware:
         except (Exception, SystemExit) as error:
             self._dispatcher.complain("trigger", "the trigger failed, and counts as true", error)
             return True
+
+
+def _then(response: Iterable[bytes], work: Callable[[], None] | None) -> Iterable[bytes]:
+    return response if work is None else _ThenWork(response, work)
 
 
 class _ThenWork:

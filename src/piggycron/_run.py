@@ -25,6 +25,7 @@ from ._text import storable, to_json
 
 Item = TypeVar("Item")
 
+_VALUES = (str, int, float, tuple, list, dict, os.PathLike)
 _POLL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.25
 
@@ -81,7 +82,7 @@ class Run:
     ) -> None:
         self.due_at = moment(job.slot)
         self.attempt = row.attempt
-        self.key = job.job_key or None
+        self.key = row.job_key or None
         self.last_success = moment(row.last_success)
 
         self._store, self._db, self._spec, self._job, self._shift = store, db, spec, job, shift
@@ -144,10 +145,17 @@ class Run:
         check_plain_function("the action", action)
         scope, marks, skip = self._name("each"), self._stored(), in_doubt == "skip"
         tally = _Tally(len(items) if isinstance(items, Sized) else None)
+        seen: set[str] = set()
         try:
             for item in items:
                 label = _label(key(item))
                 name = _digest(scope, label)
+                if name in seen:
+                    # Equal text is one item; two objects that merely print alike may be two.
+                    tally.add_repeat(label, unclear=key is str and not isinstance(item, _VALUES))
+                    self._progress = str(tally)
+                    continue
+                seen.add(name)
                 if name not in marks:
                     started = Mark(name, "started", storable(label, 200))
                     self._advance(started if skip else None)
@@ -278,7 +286,7 @@ class _Tally:
     def __init__(self, total: int | None) -> None:
         self.first_error: Exception | None = None
         self._total = total
-        self._seen = self._failed = self._in_doubt = 0
+        self._seen = self._failed = self._in_doubt = self._repeats = 0
         self._failures: list[str] = []
 
     def add(self, mark: Mark) -> None:
@@ -289,9 +297,17 @@ class _Tally:
             if len(self._failures) < 20:
                 self._failures.append(mark.value or "")
 
+    def add_repeat(self, label: str, *, unclear: bool) -> None:
+        if unclear:
+            self.add(Mark("", "failed", f"{label!r:.200} is the key of two items; pass key="))
+        else:
+            self._seen += 1
+            self._repeats += 1
+
     def __str__(self) -> str:
         text = f"{self._seen:,}{f' of {self._total:,}' if self._total else ''} items"
         text += f", {self._failed:,} failed" if self._failed else ""
+        text += f", {self._repeats:,} skipped as repeats" if self._repeats else ""
         return text + (f", {self._in_doubt:,} in doubt" if self._in_doubt else "")
 
     def raise_failures(self) -> None:

@@ -16,7 +16,7 @@ from ._run import Run, Stop, active_run, describe_error
 from ._shift import Shift
 from ._spec import Spec, check_ran
 from ._store import Store
-from ._store.rows import JobRow, RunRow
+from ._store.rows import FOREVER, RECURRING, JobRow, RunRow
 from ._text import storable
 
 log = logging.getLogger("piggycron")
@@ -32,6 +32,12 @@ class Turn(NamedTuple):
     runs: list[RunRow]
     wait: float | None
     """Seconds until the task is next due, if we know."""
+    backlog: bool = False
+    """Whether a one-off job is due already."""
+
+
+class CannotStart(Exception):
+    """Raised in place of a task whose process did not start. Its job is not to blame."""
 
 
 class Runner:
@@ -46,16 +52,15 @@ class Runner:
         """Run the task's due jobs for up to a second. None means that its lock is held."""
         books = None
         try:
-            with self.store.session() as db, db.locks(*spec.locks) as held:
+            with self.store.session(patience=_RUN_PATIENCE) as db, db.locks(*spec.locks) as held:
                 if not held:
                     return None
                 books = Books(db)
-                wait = self._drain(books, spec, shift)
-                return Turn(books.runs, wait)
+                return self._drain(books, spec, shift)
         finally:
             self.report(books.alerts if books else ())
 
-    def _drain(self, books: Books, spec: Spec, shift: Shift) -> float | None:
+    def _drain(self, books: Books, spec: Spec, shift: Shift) -> Turn:
         db, ends = books.db, time.monotonic() + _TURN_SECONDS
         ending: Ending | None = None
         ours = None
@@ -73,6 +78,7 @@ class Runner:
                     raise db.connection.failure(f"a run of {spec.name!r} has lost its lock")
                 done = ending is not None and (
                     ending.outcome == "stopped"
+                    or not ending.began
                     or shift.by_hand
                     or time.monotonic() > ends
                     or bool(books.alerts or ledger.alerts)
@@ -81,12 +87,16 @@ class Runner:
                 if not (done or shift.stopping() or shift.spent()):
                     job = ledger.claim(shift.cutoff, shift.trigger)
                 if job is None:
-                    due_at = db.due_at(spec.name)
-                    return None if due_at is None or ledger.paused else due_at - ledger.now
+                    following = None if ledger.paused else db.due_job(spec.name, FOREVER)
+                    break
             ours = (job.id, ledger.row.runs)
-            db.connection.patience = _RUN_PATIENCE
-            shift.on_start()
+            shift.on_run(True)
             ending = self._execute(spec, job, Run(self.store, db, spec, job, ledger.row, shift))
+            shift.on_run(False)
+        if following is None or following.due_at is None or (ending and not ending.began):
+            return Turn(books.runs, None)
+        wait = following.due_at - ledger.now
+        return Turn(books.runs, wait, wait <= 0 and following.job_key != RECURRING)
 
     def _execute(self, spec: Spec, job: JobRow, run: Run) -> Ending:
         pid, began, token = os.getpid(), time.monotonic(), active_run.set(run)
@@ -119,6 +129,8 @@ class Runner:
             self.on_error(failure)
         if isinstance(failure, Stop):
             return Ending(failure.outcome, str(failure), duration)
+        if isinstance(failure, CannotStart):
+            return Ending("failed", str(failure), began=False)
         return Ending("failed", describe_error(failure), duration)
 
     @contextmanager

@@ -17,7 +17,8 @@ class Shift(NamedTuple):
     """When the time budget ends, on the monotonic clock."""
     by_hand: bool = False
     """Run the task once, due or not."""
-    on_start: Callable[[], object] = bool
+    on_run: Callable[[bool], object] = bool
+    """Called with True as a run starts, and with False as it ends."""
 
     def spent(self) -> bool:
         return time.monotonic() >= self.deadline

@@ -63,7 +63,7 @@ class Task(Generic[P, R]):
             db.connection.make_room()
             with db.transaction(write=True):
                 ledger = Ledger(db, self._spec)
-                if key is not None and ledger.remove(key):
+                if key is not None and ledger.make_way(key):
                     db.save_task(ledger.row)
                 due_at = ledger.now + delay if due_at is None else due_at
                 db.add_job(JobRow(self.name, job_key, job_id, due_at, due_at, arguments))

@@ -52,6 +52,8 @@ class Piggycron:
                 return admin._respond(flask.request)
 
             app.add_url_rule(self._admin_url, "piggycron", page, methods=["GET", "POST"])  # type: ignore[arg-type]
+            if "csrf" in app.extensions:  # Flask-WTF; the page checks a token of its own
+                app.extensions["csrf"].exempt(page)
 
         @app.cli.command(
             "piggycron", add_help_option=False, context_settings={"ignore_unknown_options": True}

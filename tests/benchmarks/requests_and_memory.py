@@ -6,6 +6,7 @@ import sys
 import time
 import timeit
 from functools import partial
+from time import monotonic as time_now
 
 import schedule
 from measure import medians, seconds, show
@@ -25,6 +26,14 @@ class Empty:
 
     def __call__(self, environ, start_response):
         return self.app(environ, start_response)
+
+
+class OnlyTheClock(Empty):
+    def __call__(self, environ, start_response):
+        app = self.app
+        if time_now() > 0.0:
+            return app(environ, start_response)
+        return None
 
 
 class RunPending(Empty):
@@ -54,6 +63,7 @@ def gate(folder):
             21,
             bare=per_call(app),
             empty=per_call(Empty(app)),
+            clock=per_call(OnlyTheClock(app)),
             ours=per_call(ours),
             peer=per_call(RunPending(app, jobs), 100_000 // count),
         )
@@ -61,6 +71,7 @@ def gate(folder):
             f"nothing due, {count:,} tasks",
             f"{ns['ours']:.0f} ns",
             f"{ns['ours'] / ns['empty']:.2f}x an empty middleware",
+            f"{ns['ours'] / ns['clock']:.2f}x one that only reads the clock",
             f"adds {(ns['peer'] - ns['bare']) / (ns['ours'] - ns['bare']):.0f}x less than schedule",
         )
 

@@ -27,7 +27,6 @@ class Connection(ABC):
     """Added to a write transaction's first query, so that writers take turns."""
 
     label: str
-    patience: float
 
     @abstractmethod
     def execute(self, sql: str, values: Sequence[object] = ()) -> list[Any]:

@@ -41,7 +41,7 @@ class Dialect(Server):
             "user": url.user,
             "password": url.password.encode(),
             "database": url.database,
-            "connect_timeout": patience,
+            "connect_timeout": min(patience, 10),
             "read_timeout": patience + 5,
             "write_timeout": patience + 5,
             **{name: _typed(value) for name, value in url.options.items()},

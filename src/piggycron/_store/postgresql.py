@@ -27,7 +27,7 @@ class Dialect(Server):
             "password": url.password or None,
             "dbname": url.database,
             "application_name": "piggycron",
-            "connect_timeout": patience,
+            "connect_timeout": min(patience, 10),
             "keepalives_idle": 30,
             "tcp_user_timeout": 60_000,
             **url.options,

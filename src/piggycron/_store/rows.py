@@ -19,7 +19,7 @@ TABLES = {
     "jobs": """
         task {key} NOT NULL, job_key {key} NOT NULL, id {key} NOT NULL, slot {time} NOT NULL,
         due_at {time}, kwargs {text} NOT NULL, failures INTEGER NOT NULL, begun_at {time},
-        error {text}, PRIMARY KEY (task, job_key), UNIQUE (task, due_at, id)""",
+        error {text}, former_key {key}, PRIMARY KEY (task, job_key), UNIQUE (task, due_at, id)""",
     "runs": """
         task {key} NOT NULL, number BIGINT NOT NULL, job_key {key} NOT NULL,
         due_at {time} NOT NULL, attempt INTEGER NOT NULL, run_trigger {text} NOT NULL,
@@ -32,6 +32,8 @@ TABLES = {
         version INTEGER NOT NULL PRIMARY KEY, secret {text} NOT NULL, paused INTEGER NOT NULL,
         looked_at {time}, look_mode {text}""",
 }
+
+FOREVER = 1e18
 
 RECURRING = ""
 """The key of a task's recurring job."""
@@ -72,6 +74,7 @@ class JobRow(NamedTuple):
     failures: int = 0
     begun_at: float | None = None
     error: str | None = None
+    former_key: str | None = None  # set when it was replaced mid-run; its key is then its id
 
 
 class RunRow(NamedTuple):

@@ -42,7 +42,7 @@ class Server(Connection):
     def __init__(self, url: DatabaseURL, patience: float) -> None:
         self.label = str(url)
         self._url = url
-        self.patience = patience = max(2, round(patience))
+        self._patience = patience = max(2, round(patience))
         try:
             self._db, greeted_as = self.connect(url, patience)
         except (self.driver_error, OSError, TypeError, ValueError) as error:
@@ -100,7 +100,7 @@ class Server(Connection):
 
     @contextmanager
     def creating(self) -> Iterator[None]:
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self._patience
         while (release := self.try_lock("tables")) is None:
             if time.monotonic() > deadline:
                 raise self.failure("another process is taking too long to make the tables")

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 
 from .connection import Connection, NoTables, StoreError
-from .rows import RECURRING, TABLES, VERSION, JobRow, Mark, RunRow, SiteRow, TaskRow
+from .rows import FOREVER, RECURRING, TABLES, VERSION, JobRow, Mark, RunRow, SiteRow, TaskRow
 
 KEPT_RUNS = 100
 
@@ -146,7 +146,7 @@ class Session:
         return next(iter(jobs), None)
 
     def due_at(self, task: str) -> float | None:
-        job = self.due_job(task, 1e18)
+        job = self.due_job(task, FOREVER)
         return job and job.due_at
 
     def one_off_jobs(self, task: str, *, failed: bool, limit: int, offset: int) -> list[JobRow]:
@@ -171,7 +171,7 @@ class Session:
     def save_job(self, job: JobRow) -> None:
         self._execute(
             "UPDATE piggycron_jobs SET id = ?, slot = ?, due_at = ?, kwargs = ?, failures = ?, "
-            "begun_at = ?, error = ? WHERE task = ? AND job_key = ?",
+            "begun_at = ?, error = ?, former_key = ? WHERE task = ? AND job_key = ?",
             (*job[2:], *job[:2]),
         )
 

@@ -58,7 +58,7 @@ class SQLite(Connection):
         self.label = folder
         self._path = os.path.join(folder, DATABASE_FILE)
         self._pid = os.getpid()
-        self.patience = patience
+        self._patience = patience
         # No WAL, which is unsafe on network storage. A kept journal needs no new disk space.
         self._settings = ["journal_mode = PERSIST", f"synchronous = {'FULL' if durable else 'OFF'}"]
         try:
@@ -105,7 +105,7 @@ class SQLite(Connection):
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[None]:
         # SQLite's own waiting backs off to 100 ms, and so starves beside a busy writer.
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self._patience
         while True:
             with _in_use:
                 try:

@@ -21,9 +21,14 @@ class Command(BaseCommand):
         parser.add_argument("args", nargs=argparse.REMAINDER, metavar="COMMAND")
 
     def handle(self, *args: str, **options: Any) -> None:
+        # manage.py has acted on these already, wherever they stood.
+        ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        ours.add_argument("--settings")
+        ours.add_argument("--pythonpath")
+        arguments = ours.parse_known_args(args)[1]
         try:
             with redirect_stdout(self.stdout._out):  # call_command(..., stdout=)
-                run_for(site_scheduler(), args, "manage.py piggycron")
+                run_for(site_scheduler(), arguments, "manage.py piggycron")
         except SystemExit as exit:
             if exit.code:
                 raise
