@@ -14,6 +14,7 @@ from servers import gunicorn, serving
 from support import get, poke, python, settle, wait_for
 
 from piggycron import Scheduler, SchedulerMiddleware, new_session
+from piggycron._store.rows import JobRow
 
 
 def app(environ, start_response):
@@ -198,3 +199,35 @@ def latency(folder):
         p99[how] = statistics.quantiles(times, n=100)[98]
         better = p99["APScheduler's thread"] / p99[how]
         show(f"request p99, {how}", f"{p99[how]:.1f} ms", f"{better:.1f}x better than APScheduler")
+
+
+BACKLOG = """
+import time, flask
+from pathlib import Path
+from piggycron import Scheduler, SchedulerMiddleware
+site = flask.Flask(__name__)
+site.route("/")(lambda: "hello")
+scheduler = Scheduler(Path(__file__).parent / "store")
+scheduler.add(bool, name="backlog")
+scheduler.add(bool, name="tick", every="1s")
+application = SchedulerMiddleware(site, scheduler)
+"""
+
+
+def backlog(folder):
+    (folder / "app.py").write_text(BACKLOG)
+    scheduler = Scheduler(folder / "store")
+    for count in (0, 100_000):
+        with scheduler._runner.store.writing() as db:
+            now = db.now()
+            for number in range(count):
+                db.add_job(JobRow("backlog", str(number), str(number), now, now))
+        with serving(gunicorn(), folder) as server:
+            request = partial(get, server.port)
+            times = [time.sleep(0.004) or seconds(request) * 1000 for _ in range(2000)]
+        ticks = scheduler._find("tick").history(6)
+        late = max((run.started - run.due_at).total_seconds() * 1000 for run in ticks)
+        p99 = statistics.quantiles(times, n=100)[98]
+        show(
+            f"request p99, {count:,} jobs due", f"{p99:.1f} ms", f"another task {late:.0f} ms late"
+        )

@@ -22,6 +22,7 @@ SECTIONS = {
     "startup": requests_and_memory.startup,
     "memory": requests_and_memory.memory,
     "latency": requests_and_memory.latency,
+    "backlog": requests_and_memory.backlog,
     "jobs": jobs.throughput,
     "sweep": sweep.sweep,
     "wide": wide.wide,

@@ -58,6 +58,7 @@ class SQLite(Connection):
         self.label = folder
         self._path = os.path.join(folder, DATABASE_FILE)
         self._pid = os.getpid()
+        self._free_pages = 0  # followed once make_room has seen a reserve
         self._patience = patience
         # No WAL, which is unsafe on network storage. A kept journal needs no new disk space.
         self._settings = ["journal_mode = PERSIST", f"synchronous = {'FULL' if durable else 'OFF'}"]
@@ -111,6 +112,8 @@ class SQLite(Connection):
                 try:
                     if self._begin(write, deadline):
                         yield
+                        if self._free_pages:
+                            self._free_pages = self._count_free_pages()
                         self.execute("COMMIT")
                         return
                 finally:
@@ -139,13 +142,18 @@ class SQLite(Connection):
     def creating(self) -> AbstractContextManager[None]:
         return self.transaction(write=True)
 
+    def _count_free_pages(self) -> int:
+        return int(self.execute("PRAGMA freelist_count")[0][0])
+
     def make_room(self, *, urgent: bool = False) -> None:
         """Keep free pages in the file and its journal, so that tasks still run on a full disk."""
         size, least = _RESERVE_PAGES * _PAGE, _RESERVE_PAGES // (8 if urgent else 2)
-        with self.transaction(write=False), suppress(OSError):
-            free = self.execute("PRAGMA freelist_count")[0][0]
-            if free >= least and os.stat(f"{self._path}-journal").st_size >= size:
-                return
+        if not self._free_pages:
+            with self.transaction(write=False), suppress(OSError):
+                if os.stat(f"{self._path}-journal").st_size >= size:
+                    self._free_pages = self._count_free_pages()
+        if self._free_pages >= least:
+            return
         # Writing a large row grows the file; wiping it grows the journal and frees the pages.
         self.execute("PRAGMA secure_delete = ON")
         with self.transaction(write=True):
