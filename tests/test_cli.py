@@ -74,7 +74,8 @@ def test_a_paused_task_runs_only_by_hand_and_keeps_its_schedule(cli, tmp_path):
 
 def test_failed_jobs_can_be_listed_retried_and_cancelled(cli):
     assert "no route to ann" in cli("run", code=1, MAIL="1")
-    assert "failing" in cli("status", code=1)
+    assert "mail: OSError: no route to ann" in cli("status", code=1)
+    assert "task 'mail' is failing" in cli("doctor")
     assert "Traceback" in cli("history", "-v")
     assert "welcome" in cli("jobs", "--failed")
     cli("retry", "mail", "welcome")
@@ -99,6 +100,7 @@ def test_a_running_task_is_not_started_again_and_sigterm_stops_it(cli, tmp_path,
     ("args", "message"),
     [
         (["run", "fed"], "Did you mean 'feed'"),
+        (["status", "--app", "mysite"], "before the command"),
         (["run", "mail"], "only when scheduled with arguments"),
         (["cancel", "mail", "nothing"], "no job 'nothing'"),
         (["--app", "nope:x", "status"], "No module named 'nope'"),
@@ -160,3 +162,15 @@ def test_what_a_task_prints_stays_out_of_the_json(cli):
 def test_a_site_that_exits_on_import_is_not_a_quiet_success(cli, tmp_path):
     (tmp_path / "mysite.py").write_text("raise SystemExit")
     assert "cannot load" in cli("run", code=2)
+
+
+def test_with_no_site_named_cleanup_still_refuses_a_sites_folder(cli, tmp_path):
+    (tmp_path / "wsgi.py").touch()
+    output = cli("cleanup", ".", "--older-than", "1ms", code=2, PIGGYCRON_APP="")
+    assert "looks like a site's code" in output and (tmp_path / "wsgi.py").exists()
+
+
+def test_doctor_points_out_a_configured_task_with_no_schedule(cli, tmp_path):
+    (tmp_path / "site.toml").write_text('store = "store"\n[tasks.idle]\ncall = "os:getpid"')
+    cli("--config", "site.toml", "run")
+    assert "task 'idle' has no schedule" in cli("--config", "site.toml", "doctor")

@@ -27,7 +27,7 @@ CHECKS = {
     "operating.md": "from werkzeug.test import Client\nos.environ['ADMIN_PASSWORD'] = 'pw'\n"
     "get = lambda path, **more: Client(application).get(path, **more).status_code\n"
     "assert (get('/tasks'), get('/tasks', auth=('', 'pw')), get('/health')) == (401, 200, 200)",
-    "frameworks.md": "app = create_app()\nassert scheduler.run_due()[0].detail == app.name\n"
+    "frameworks.md": "app = create_app()\nassert scheduler.run_due()[1].detail == app.name\n"
     "assert app.test_client().get('/piggycron/').status_code == 403",
 }
 

@@ -74,7 +74,7 @@ def test_the_site_serves_one_error_is_logged_and_work_resumes(
         assert len(runs) == 3
         [error] = errors(caplog)
         assert f"cannot use the store {tmp_path}/store" in error
-        assert "error" in [finding.level for finding in examine(scheduler._runner.store)]
+        assert "error" in [finding.level for finding in examine(scheduler)]
     poke(scheduler)
     assert len(runs) >= 6
 

@@ -24,6 +24,7 @@ def test_flask_tasks_get_the_latest_apps_context_and_the_command_is_ours(schedul
     for name in ("first", "second"):
         extension.init_app(app := flask.Flask(name))
     assert app.test_client().get("/piggycron/").status_code == 404
+    assert app.test_client().get("/piggycron/health").text == "ok\n"
     assert wait_for(task.history)[0].detail == "second"
     command = app.test_cli_runner().invoke
     assert '"detail": "second"' in command(args=["piggycron", "history", "--json"]).output
@@ -79,9 +80,9 @@ def test_the_django_page_is_for_staff_and_its_forms_work(django):
             answer = client.post("/piggycron/", {"action": "pause", "token": token})
             print(answer.status_code, count_users.status().paused)
         Client().post("/")
-        print(welcome.jobs()[0].kwargs)
+        print(welcome.jobs()[0].kwargs, Client().get("/piggycron/health").content)
     """
-    expected = "/admin/login/?next=/piggycron/|403|403 False|303 True|{'user_id': 3}"
+    expected = "/admin/login/?next=/piggycron/|403|403 False|303 True|{'user_id': 3} b'ok\\n'"
     assert django(code).splitlines() == expected.split("|")
 
 
@@ -91,10 +92,12 @@ def test_manage_py_has_the_command_line(django):
         from django.core.management import call_command, execute_from_command_line
         execute_from_command_line(["manage.py", "piggycron", "run", "count_users", "--json",
                                    "--settings=mysite.settings"])
+        execute_from_command_line(["manage.py", "piggycron", "--help"])
         call_command("piggycron", "status", stdout=(output := io.StringIO()))
         print("captured", "every 30 seconds" in output.getvalue())
     """
     output = django(code)
+    assert "Show the latest runs" in output
     assert '"detail": "0 users"' in output and output.endswith("captured True\n")
 
 

@@ -26,6 +26,11 @@ from ._text import printable
 
 TROUBLE, MISTAKE, BUSY = 1, 2, 3
 
+_PROJECT_FILES = (
+    *("app.py", "wsgi.py", "passenger_wsgi.py", "manage.py", "__init__.py"),
+    *("piggycron.toml", "pyproject.toml", "requirements.txt", "pyvenv.cfg"),
+)
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -39,6 +44,10 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if error.option_name in ("--app", "--config"):
+                raise click.UsageError(f"put {error.option_name} before the command", ctx) from None
+            raise
         except StoreError as error:
             raise _fail(error, TROUBLE) from None
 
@@ -86,7 +95,8 @@ def _scheduler() -> Scheduler:
 def _blame(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     line = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
-    return f"{type(error).__name__}: {error}{''.join(line[-1:])}"
+    hint = ". With Django, use: manage.py piggycron" if "django" in type(error).__module__ else ""
+    return f"{type(error).__name__}: {error}{''.join(line[-1:])}{hint}"
 
 
 def _absolute(path: str) -> str:
@@ -112,6 +122,9 @@ def status(task: str | None, as_json: bool) -> None:
     """Show each task's state, and its last and next run."""
     statuses = [_task(task).status()] if task else _scheduler().status()
     (_terminal.echo_json if as_json else _terminal.echo_statuses)(statuses)
+    for failing in (status.name for status in statuses if status.failing and not as_json):
+        for last in _task(failing).history(1):
+            click.echo(f"{failing}: {last.summary}")
     _exit_if(not all(status.healthy for status in statuses))
 
 
@@ -273,12 +286,15 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
 
     listing = options["dry_run"] and not as_json
     progress = sys.stderr.isatty() and not listing
+    root = click.get_current_context().find_root()
     # Loading the site, if one is named, lets its code be recognised and spared.
     config = _scheduler()._dispatcher.origin.get("config") if any(_sources()) else None
     try:
         sweep = delete_old_files(_absolute(directory), patterns=pattern or None, **options)
         if config:
             check_spares_config(_absolute(directory), config)
+        elif root.obj is None:
+            _refuse_a_project(_absolute(directory))
         for result in sweep.legs((lambda path: print(printable(path))) if listing else None):
             if progress:
                 counts = f"{result.examined:,} looked at, {result.deleted:,} deleted"
@@ -294,13 +310,23 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
     _exit_if(result.errors)
 
 
+def _refuse_a_project(directory: str) -> None:
+    """With no site loaded, only file names can tell a site's folder from its uploads."""
+    for name in _PROJECT_FILES:
+        if os.path.lexists(os.path.join(directory, name)):
+            raise ValueError(
+                f"{directory!r} holds {name}, so it looks like a site's code. Name the uploads "
+                "folder; if this is it, add --app or --config to say where the code is"
+            )
+
+
 @main.command()
 @as_json
 def doctor(as_json: bool) -> None:
     """Check the store, its locks, and that the site looks for work."""
     from ._doctor import examine
 
-    findings = list(examine(_scheduler()._runner.store))
+    findings = list(examine(_scheduler()))
     if as_json:
         _terminal.echo_json([finding._asdict() for finding in findings])
     else:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from ._durations import describe_moment
 from ._records import moment
+from ._scheduler import Scheduler
 from ._store import DATABASE_FILE, Session, Store, StoreError
 
 _NETWORK = ("nfs", "cifs", "smb", "9p", "ceph", "glusterfs", "lustre", "afs", "fuse")
@@ -32,7 +33,8 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def examine(store: Store) -> Iterator[Finding]:
+def examine(scheduler: Scheduler) -> Iterator[Finding]:
+    store = scheduler._runner.store
     if store.folder is not None:
         yield _permissions(store.folder)
         yield from _file_system(store.folder)
@@ -49,6 +51,7 @@ def examine(store: Store) -> Iterator[Finding]:
             yield Finding("ok", "store", f"{store} can be read and written")
             yield _exclusion(store, db)
             yield _last_look(db)
+        yield from _tasks(scheduler)
     except StoreError as error:
         fix = "Check the URL, the account's rights, and that the server is up."
         if store.folder is not None:
@@ -151,3 +154,17 @@ def _last_look(db: Session) -> Finding:
         return Finding("ok", "last look", message)
     fix = "With no requests nothing runs. Point an uptime monitor at HealthApp, or use timer=True."
     return Finding("warning", "last look", message, fix)
+
+
+def _tasks(scheduler: Scheduler) -> Iterator[Finding]:
+    from_config = "config" in scheduler._dispatcher.origin
+    for status in scheduler.status():
+        name, spec = status.name, scheduler._runner.specs.get(status.name)
+        if not status.healthy:
+            fix = f"See why with: piggycron history -v {shlex.quote(name)}"
+            yield Finding("warning", "tasks", f"task {name!r} is {status.state}", fix)
+        elif from_config and spec and not (spec.schedule or status.last_started or status.next_due):
+            message = f"task {name!r} has no schedule, and has never been asked to run"
+            yield Finding(
+                "warning", "tasks", message, 'To make it recur, add every = "1h" or cron.'
+            )

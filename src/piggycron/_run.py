@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import json
 import os
-import re
 import time
 import traceback
 from collections import Counter
@@ -16,6 +15,7 @@ from datetime import datetime
 from typing import Any, Literal, TypeVar
 
 from ._durations import describe_duration
+from ._items import Tally, item_label
 from ._records import moment
 from ._shift import Shift
 from ._spec import Spec, check_plain_function, check_ran
@@ -49,10 +49,6 @@ class Stop(BaseException):
     def __init__(self, outcome: str, reason: str) -> None:
         super().__init__(reason)
         self.outcome = outcome
-
-
-class ItemsFailed(Exception):
-    pass
 
 
 def describe_error(error: BaseException) -> str:
@@ -144,11 +140,11 @@ class Run:
             raise TypeError("each() needs a collection of items, not one string")
         check_plain_function("the action", action)
         scope, marks, skip = self._name("each"), self._stored(), in_doubt == "skip"
-        tally = _Tally(len(items) if isinstance(items, Sized) else None)
+        tally = Tally(len(items) if isinstance(items, Sized) else None)
         seen: set[str] = set()
         try:
             for item in items:
-                label = _label(key(item))
+                label = item_label(key(item))
                 name = _digest(scope, label)
                 if name in seen:
                     # Equal text is one item; two objects that merely print alike may be two.
@@ -169,7 +165,7 @@ class Run:
         tally.raise_failures()
 
     def _do(
-        self, action: Callable[[Item], object], item: Item, mark: Mark, skip: bool, tally: _Tally
+        self, action: Callable[[Item], object], item: Item, mark: Mark, skip: bool, tally: Tally
     ) -> Mark:
         self._unrepeatable += skip
         try:
@@ -280,50 +276,6 @@ class Run:
     def _obey(self) -> None:
         if self._stop is not None:
             raise self._stop
-
-
-class _Tally:
-    def __init__(self, total: int | None) -> None:
-        self.first_error: Exception | None = None
-        self._total = total
-        self._seen = self._failed = self._in_doubt = self._repeats = 0
-        self._failures: list[str] = []
-
-    def add(self, mark: Mark) -> None:
-        self._seen += 1
-        self._in_doubt += mark.state == "in doubt"
-        if mark.state == "failed":
-            self._failed += 1
-            if len(self._failures) < 20:
-                self._failures.append(mark.value or "")
-
-    def add_repeat(self, label: str, *, unclear: bool) -> None:
-        if unclear:
-            self.add(Mark("", "failed", f"{label!r:.200} is the key of two items; pass key="))
-        else:
-            self._seen += 1
-            self._repeats += 1
-
-    def __str__(self) -> str:
-        text = f"{self._seen:,}{f' of {self._total:,}' if self._total else ''} items"
-        text += f", {self._failed:,} failed" if self._failed else ""
-        text += f", {self._repeats:,} skipped as repeats" if self._repeats else ""
-        return text + (f", {self._in_doubt:,} in doubt" if self._in_doubt else "")
-
-    def raise_failures(self) -> None:
-        if self._failed:
-            first, *others = self._failures
-            raise ItemsFailed("\n".join([f"{self}: {first}", *others])) from self.first_error
-
-
-def _label(key: object) -> str:
-    label = str(key)
-    if label.endswith(">") and re.search(r" at 0x[0-9a-f]+>$", label):
-        raise ValueError(
-            f"the item key {label:.80} is a memory address, which a resumed run would not "
-            "recognise; pass key= to give each item a lasting one"
-        )
-    return label
 
 
 def _digest(scope: str, label: str) -> str:

@@ -71,7 +71,7 @@ class Scheduler:
         if spec.process and not self._dispatcher.origin:
             raise ValueError(
                 f"task {spec.name!r}: process=True needs Scheduler(..., import_name="
-                "'module:scheduler'), in a module other than __main__, for the process to import"
+                "'wsgi'): the site's WSGI module, or another (not __main__) that sets the task up"
             )
         task: Task[P, R] = Task(spec, self._dispatcher)
         self._tasks[spec.name], self._runner.specs[spec.name] = task, spec

@@ -58,7 +58,11 @@ def echo_statuses(statuses: Iterable[TaskStatus]) -> None:
     rows = (
         (
             *(s.name, s.schedule, s.state, describe_moment(s.last_started)),
-            *(s.last_outcome or "-", describe_moment(s.next_due), ", ".join(notes(s))),
+            *(
+                s.last_outcome or "-",
+                describe_moment(None if s.running else s.next_due),
+                ", ".join(notes(s)),
+            ),
         )
         for s in statuses
     )

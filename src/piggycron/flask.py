@@ -9,7 +9,7 @@ import flask
 
 from ._middleware import SchedulerMiddleware, Trigger
 from ._scheduler import Scheduler
-from .admin import AdminApp
+from .admin import AdminApp, HealthApp
 
 if TYPE_CHECKING:
     from .admin._page import Authorize
@@ -20,6 +20,7 @@ __all__ = ["Piggycron"]
 class Piggycron:
     """Wraps the app, gives tasks its context, and adds `flask piggycron`.
 
+    It serves the health URL, `admin_url` + "health".
     With `authorize`, which runs in the app's request context, it serves the admin page too.
     """
 
@@ -46,6 +47,9 @@ class Piggycron:
         app.wsgi_app = SchedulerMiddleware(  # type: ignore[method-assign]
             app.wsgi_app, self.scheduler, trigger=self._trigger, timer=self._timer
         )
+        health = HealthApp(self.scheduler)
+        health_url = f"{self._admin_url.rstrip('/')}/health"
+        app.add_url_rule(health_url, "piggycron_health", lambda: health)
         if (admin := self._admin) is not None:
 
             def page() -> object:

@@ -1,4 +1,4 @@
-"""The admin page, for staff: path("piggycron/", include("piggycron.django.urls"))."""
+"""The admin page and health URL: path("piggycron/", include("piggycron.django.urls"))."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from django.contrib.auth.views import redirect_to_login
 from django.http import HttpRequest, HttpResponse
 from django.urls import NoReverseMatch, path, reverse
 from django.views.decorators.csrf import csrf_exempt
-from werkzeug.wrappers import Request
+from werkzeug.wrappers import Request, Response
 
-from ..admin import AdminApp
+from ..admin import AdminApp, HealthApp
 from .apps import site_scheduler
 
 
@@ -34,7 +34,22 @@ def admin_page(request: HttpRequest) -> HttpResponse:
         "CONTENT_LENGTH": str(len(form)),
     }
     page = AdminApp(site_scheduler(), authorize=lambda _: is_staff)._respond(Request(environ))
-    return HttpResponse(page.get_data(), status=page.status_code, headers=dict(page.headers))
+    return _for_django(page)
 
 
-urlpatterns = [path("", admin_page, name="piggycron")]
+def health(request: HttpRequest) -> HttpResponse:
+    return _for_django(Response.from_app(HealthApp(site_scheduler()), request.META))
+
+
+health.login_required = False  # type: ignore[attr-defined]  # for LoginRequiredMiddleware
+
+
+def _for_django(response: Response) -> HttpResponse:
+    body, headers = response.get_data(), dict(response.headers)
+    return HttpResponse(body, status=response.status_code, headers=headers)
+
+
+urlpatterns = [
+    path("", admin_page, name="piggycron"),
+    path("health", health, name="piggycron-health"),
+]

@@ -11,11 +11,12 @@ from ...apps import site_scheduler
 
 
 class Command(BaseCommand):
-    help = (
-        "See and steer scheduled tasks: "
-        "status, history, run, pause, resume, jobs, retry, cancel, cleanup, doctor."
-    )
+    help = "See and steer scheduled tasks."
     requires_system_checks = ()
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        # argparse would answer --help itself, with Django's generic options.
+        super().run_from_argv(argv[:2] if argv[2:] in (["-h"], ["--help"]) else argv)
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("args", nargs=argparse.REMAINDER, metavar="COMMAND")
@@ -28,7 +29,7 @@ class Command(BaseCommand):
         arguments = ours.parse_known_args(args)[1]
         try:
             with redirect_stdout(self.stdout._out):  # call_command(..., stdout=)
-                run_for(site_scheduler(), arguments, "manage.py piggycron")
+                run_for(site_scheduler(), arguments or ["--help"], "manage.py piggycron")
         except SystemExit as exit:
             if exit.code:
                 raise
