@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, python
+from support import ROOT, python, require
 
 from piggycron import Scheduler
 
@@ -73,6 +73,7 @@ def test_an_installed_copy_runs_the_readmes_example_outside_the_checkout(source,
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", project)
         [target] = tmp_path.glob("*.whl")
     else:
+        require(shutil.which("git"), "git")
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
         for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
             run(*git, *step, cwd=project)

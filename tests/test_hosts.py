@@ -317,3 +317,23 @@ def test_under_cgi_a_task_inherits_nothing_that_the_view_opened(folder):
     with serving(cgi, folder) as server:
         get(server.port)
         assert wait_for(lambda: lines(folder / "seen")) == ["[]"]
+
+
+def test_after_passenger_stops_the_app_the_next_request_carries_on(folder):
+    write_app(folder, ITEMS.format(count=200, pause=0.02))
+    with serving(HOSTS["passenger"], folder) as server:
+        get(server.port)
+        wait_for(lambda: lines(folder / "sent"))
+        os.kill(int(lines(folder / "workers")[0]), signal.SIGKILL)
+        wait_for(lambda: get(server.port) and "ok" in outcomes(folder))
+    assert outcomes(folder) == ["interrupted", "ok"]
+    assert len(set(lines(folder / "sent"))) == len(lines(folder / "sent")) >= 199
+
+
+def test_cgi_works_with_a_database_server(database, folder):
+    url = database.new_url()
+    write_app(folder, TICK.format(every="1h"), store=repr(url))
+    with serving(cgi, folder) as server:
+        for _ in range(3):
+            assert get(server.port).status == 200
+        assert [run.outcome for run in wait_for(Scheduler(url).history)] == ["ok"]

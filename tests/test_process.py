@@ -59,6 +59,7 @@ def test_one_other_process_drains_the_jobs_and_leaves_no_zombie(load, store):
         scheduler.tasks["where"].schedule(kwargs={"n": number})
     numbers, pids = zip(*(run.detail.split() for run in scheduler.run_due()), strict=True)
     assert numbers == ("0", "1", "2") and len(set(pids)) == 1 and int(pids[0]) != os.getpid()
+    wait_for(lambda: not is_alive(pids[0]))
     children = subprocess.run(["ps", "-o", "stat=", "--ppid", str(os.getpid())], stdout=-1)
     assert b"Z" not in children.stdout
 

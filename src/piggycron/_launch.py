@@ -15,7 +15,7 @@ from . import _hosts
 from ._pipes import read_tail
 from ._runner import CannotStart, Runner, Turn
 from ._shift import Shift
-from ._spec import Spec
+from ._spec import Spec, launch_lock
 
 READY = b"\x00piggycron ready\x00"
 _START_LIMIT = 60.0
@@ -38,7 +38,7 @@ def launch(
 ) -> Turn | None:
     """Like `Runner.turn`, but the runs are known only if we `wait` for them."""
     # Held until the child has claimed its job, so that other workers do not start one too.
-    with runner.store.session() as db, db.locks(f"launch-{spec.name}") as first:
+    with runner.store.session() as db, db.locks(launch_lock(spec.name)) as first:
         if not first:
             return None
         with db.locks(*spec.locks) as free, db.transaction(write=False):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ._ledger import Books, is_overdue, is_stuck, needs_plan
 from ._records import Problem
-from ._spec import Spec, task_lock
+from ._spec import Spec, launch_lock, task_lock
 from ._store import Session
 from ._store.rows import TaskRow
 
@@ -72,9 +72,9 @@ def look(books: Books, specs: list[Spec], mode: str | None) -> Look:
         with books.open(*found.unplanned) as ledgers:
             for ledger in ledgers:
                 ledger.plan()
-        db.has_room()
+        db.has_room()  # builds the reserve, while there is space for it
         for spec in found.unplanned:
-            for name in spec.locks:
+            for name in spec.locks + [launch_lock(spec.name)] * spec.process:
                 db.connection.prepare_lock(name)
     if changed:
         found = survey(db, specs)

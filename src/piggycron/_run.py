@@ -25,6 +25,7 @@ from ._text import storable, to_json
 
 Item = TypeVar("Item")
 
+_HERE = os.path.dirname(__file__)
 _VALUES = (str, int, float, tuple, list, dict, os.PathLike)
 _POLL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.25
@@ -58,9 +59,6 @@ def describe_error(error: BaseException) -> str:
         del report.stack[0]
     gist = f"{type(error).__name__}: {report}".partition("\n")[0].rstrip(": ")
     return f"{gist}\n{''.join(report.format()).rstrip()}"
-
-
-_HERE = os.path.dirname(__file__)
 
 
 class Run:

@@ -57,6 +57,10 @@ def task_lock(name: str) -> str:
     return f"task-{name}"
 
 
+def launch_lock(name: str) -> str:
+    return f"launch-{name}"
+
+
 def declare(func: Callable[..., Any], options: Options, default_zone: tzinfo) -> Spec:
     name = options.get("name")
     if name is None:
