@@ -46,7 +46,7 @@ class Dispatcher:
         self._crew: Crew | None = None
         self._exit_hooked = False
         self._after_request = _hosts.AfterRequest()
-        self._woken = False
+        self._woken = False  # since the last look
         self.wakes = 0
         self._failing: set[str] = set()
         self._complained: dict[str, float] = {}
@@ -74,8 +74,8 @@ class Dispatcher:
                 try:
                     self.crew().look_soon(trigger)
                 except RuntimeError as error:
-                    self.complain("thread", f"cannot start a thread ({error}); tasks wait for "
-                                  "a response to go out, and run then")  # fmt: skip
+                    message = f"cannot start a thread ({error}); tasks run after responses instead"
+                    self.complain("thread", message)
                     return partial(self._work_after_response, trigger)
         except Exception as error:
             self.complain("dispatch", "cannot start background work", error)
