@@ -95,7 +95,8 @@ MAILER = """
 
     @scheduler.task(every="1 day")
     def mailing():
-        send = lambda address: os.write(sent, f"{address}\\n".encode())
+        # Slow enough, even on a RAM disk, that the tenth kill comes before the end.
+        send = lambda address: (os.write(sent, f"{address}\\n".encode()), time.sleep(0.0003))
         current_run().each([f"r{n:04}" for n in range(5000)], send, in_doubt=in_doubt)
 
     while mailing.status().last_outcome != "ok":
