@@ -19,10 +19,11 @@ from typing import Any
 from ._launch import READY
 from ._ledger import Books
 from ._loader import load_scheduler
+from ._look import recover_if_dead
 from ._runner import Runner
 from ._scheduler import Scheduler
 from ._shift import Shift
-from ._spec import Spec, task_lock
+from ._spec import Spec
 from ._store import StoreError
 
 _KILL_GRACE = 2.0
@@ -80,9 +81,8 @@ def _work(runner: Runner, spec: Spec, order: dict[str, Any], announce: int) -> N
         while (turn := runner.turn(spec, shift)) and turn.runs and not shift.by_hand:
             if turn.wait is None or turn.wait > 0:
                 break
-            if (
-                turn.backlog and not order["awaited"]
-            ):  # take jobs that came while we held the lock, too
+            # Take jobs that came while we held the lock, too.
+            if turn.backlog and not order["awaited"]:
                 shift = shift._replace(cutoff=math.inf)
     except BaseException:
         traceback.print_exc()
@@ -132,12 +132,7 @@ def _recover(runner: Runner, spec: Spec) -> None:
         for _ in range(10):
             with db.transaction(write=False):
                 row = db.find_task(spec.name)
-            if row is None or row.running_job is None:
+            if row is None or row.running_job is None or recover_if_dead(books, spec):
                 break
-            with db.locks(task_lock(spec.name)) as free:
-                if free:
-                    with books.open(spec, room=db.has_room()) as [ledger]:
-                        ledger.recover()
-                    break
             time.sleep(0.05)
     runner.report(books.alerts)

@@ -19,7 +19,7 @@ from ._look import Look, has_work, look
 from ._runner import Runner, Turn
 from ._shift import Shift
 from ._spec import Spec
-from ._store import StoreError
+from ._store import Busy, StoreError
 from ._store.rows import RunRow
 
 log = logging.getLogger("piggycron")
@@ -144,10 +144,11 @@ class Dispatcher:
                         return
                     with db.transaction(write=True):  # the fork may have no log to complain to
                         pass
+            except Busy:
+                pass  # the fork can wait for it
             except StoreError as error:
-                if not error.busy:
-                    self.complain("store", str(error))
-                    return
+                self.complain("store", str(error))
+                return
         _hosts.detach(partial(self._run_contained, trigger, "cgi", math.inf))
 
     def _run_contained(self, trigger: str, mode: str, budget: float) -> None:

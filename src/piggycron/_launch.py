@@ -16,6 +16,7 @@ from ._pipes import read_tail
 from ._runner import CannotStart, Runner, Turn
 from ._shift import Shift
 from ._spec import Spec, launch_lock
+from ._store.session import KEPT_RUNS
 
 READY = b"\x00piggycron ready\x00"
 _START_LIMIT = 60.0
@@ -41,10 +42,11 @@ def launch(
     with runner.store.session() as db, db.locks(launch_lock(spec.name)) as first:
         if not first:
             return None
-        with db.locks(*spec.locks) as free, db.transaction(write=False):
-            row, due_at, now = db.find_task(spec.name), db.due_at(spec.name), db.now()
-        if not free:
-            return None
+        with db.locks(*spec.locks) as free:
+            if not free:
+                return None
+            with db.transaction(write=False):
+                row, due_at, now = db.find_task(spec.name), db.due_at(spec.name), db.now()
         forced = shift.by_hand or (row is not None and row.forced_key is not None)
         if not forced and (due_at is None or due_at > min(now, shift.cutoff)):
             return Turn([], None)
@@ -64,8 +66,10 @@ def launch(
         except (CannotStart, OSError) as error:
             failure = CannotStart(f"its process could not start: {error}")
         else:
+            if not wait:
+                return Turn([], None)
             with db.transaction(write=False):
-                runs = db.runs(spec.name, 100) if wait else []
+                runs = db.runs(spec.name, KEPT_RUNS)
             return Turn([run for run in runs[::-1] if run.number > (row.runs if row else 0)], None)
 
     def fail(**kwargs: object) -> None:

@@ -62,12 +62,7 @@ def look(books: Books, specs: list[Spec], mode: str | None) -> Look:
     found = survey(db, specs)
     changed = bool(found.unplanned)
     for spec in found.running:
-        with db.locks(task_lock(spec.name)) as free:
-            if free:
-                changed = True
-                with books.open(spec, room=db.has_room()) as [ledger]:
-                    ledger.recover()
-                    ledger.plan()
+        changed |= recover_if_dead(books, spec)
     if found.unplanned:
         with books.open(*found.unplanned) as ledgers:
             for ledger in ledgers:
@@ -82,10 +77,19 @@ def look(books: Books, specs: list[Spec], mode: str | None) -> Look:
         with books.open(*found.unflagged) as ledgers:
             for ledger in ledgers:
                 ledger.flag(db.due_at(ledger.spec.name))
-    if mode is not None and _should_note(db, found):
-        with db.transaction(write=True):
-            db.note_look(mode)
+    if mode is not None:
+        _note_look(db, found.now, mode)
     return found._replace(alerts=books.alerts)
+
+
+def recover_if_dead(books: Books, spec: Spec) -> bool:
+    """Settle a task that was seen running, if its lock is free. Says whether it was."""
+    with books.db.locks(task_lock(spec.name)) as free:
+        if free:
+            with books.open(spec, room=books.db.has_room()) as [ledger]:
+                ledger.recover()
+                ledger.plan()
+        return free
 
 
 def has_work(db: Session, specs: list[Spec]) -> bool:
@@ -97,11 +101,11 @@ def has_work(db: Session, specs: list[Spec]) -> bool:
         with db.locks(task_lock(spec.name)) as free:
             if free:
                 return True
-    if _should_note(db, found):
-        with db.transaction(write=True):
-            db.note_look("cgi")
+    _note_look(db, found.now, "cgi")
     return False
 
 
-def _should_note(db: Session, found: Look) -> bool:
-    return abs(found.now - (db.site.looked_at or 0)) > _NOTE_LOOK_EVERY
+def _note_look(db: Session, now: float, mode: str) -> None:
+    if abs(now - (db.site.looked_at or 0)) > _NOTE_LOOK_EVERY:
+        with db.transaction(write=True):
+            db.note_look(mode)

@@ -1,4 +1,4 @@
-"""Where the schedule is kept. A connection lasts for one operation or one turn of a task."""
+"""Where the schedule is kept. A session lasts for one operation or one turn of a task."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from .._text import PathLike, absolute_path
-from .connection import Connection, StoreError
+from .connection import Busy, Connection, StoreError
 from .session import Session
 
 if TYPE_CHECKING:
     from .url import DatabaseURL
 
-__all__ = ["DATABASE_FILE", "Session", "Store", "StoreError"]
+__all__ = ["DATABASE_FILE", "Busy", "Session", "Store", "StoreError"]
 
 DATABASE_FILE = "piggycron.sqlite3"
 PATIENCE = 10.0

@@ -12,8 +12,9 @@ from typing import Any, ClassVar
 class StoreError(Exception):
     """The store cannot be used. The message names it and the cause."""
 
-    busy = False
-    """Whether it is only locked by someone else."""
+
+class Busy(StoreError):
+    """It is only locked by someone else."""
 
 
 class NoTables(StoreError):
@@ -59,5 +60,5 @@ class Connection(ABC):
     def make_room(self, *, urgent: bool = False) -> None:  # noqa: B027
         """Call before adding rows. Raises StoreError if they would eat too far into the reserve."""
 
-    def failure(self, cause: object) -> StoreError:
-        return StoreError(f"cannot use the store {self.label}: {cause}")
+    def failure(self, cause: object, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"cannot use the store {self.label}: {cause}")

@@ -74,8 +74,8 @@ class Server(Connection):
     @abstractmethod
     def is_missing_table(self, error: Exception) -> bool: ...
 
-    def failure(self, cause: object) -> StoreError:
-        return super().failure(" ".join(self._url.scrub(str(cause)).split()))
+    def failure(self, cause: object, kind: type[StoreError] = StoreError) -> StoreError:
+        return super().failure(" ".join(self._url.scrub(str(cause)).split()), kind)
 
     def execute(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
         sql = sql.replace("piggycron_", self._url.prefix).replace("?", "%s")
@@ -85,7 +85,7 @@ class Server(Connection):
                 return list(cursor.fetchall()) if cursor.description else []
         except self.driver_error as error:
             kind = NoTables if self.is_missing_table(error) else StoreError
-            raise kind(*self.failure(error).args) from None
+            raise self.failure(error, kind) from None
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[None]:

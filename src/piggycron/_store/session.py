@@ -61,7 +61,7 @@ class Session:
             lock = self.connection.site_lock if write else ""
             rows = self._execute(f"SELECT * FROM piggycron_site {lock}")
             if not rows:
-                raise NoTables(*self.connection.failure("its site row is missing").args)
+                raise self.connection.failure("its site row is missing", NoTables)
             if rows[0][0] != VERSION:
                 raise self.connection.failure(
                     f"its format is {rows[0][0]}, from a newer piggycron; "

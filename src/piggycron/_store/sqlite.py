@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, ClassVar
 
 from . import DATABASE_FILE
-from .connection import Connection, NoTables, StoreError
+from .connection import Busy, Connection, NoTables, StoreError
 
 _PAGE = 4096
 _RESERVE_PAGES = 64
@@ -44,10 +44,6 @@ def take_spare(folder: str) -> SQLite | None:
         if _spare and _spare[0].label == folder and _spare[0].is_current():
             return _spare.pop()
     return None
-
-
-class _Busy(StoreError):
-    busy = True
 
 
 class SQLite(Connection):
@@ -99,9 +95,9 @@ class SQLite(Connection):
             return self._db.execute(sql, values).fetchall()
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
-            kind = _Busy if name.startswith("SQLITE_BUSY") else StoreError
+            kind = Busy if name.startswith("SQLITE_BUSY") else StoreError
             kind = NoTables if str(error) == "no such table: piggycron_site" else kind
-            raise kind(*self.failure(error).args) from None
+            raise self.failure(error, kind) from None
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[None]:
@@ -133,7 +129,7 @@ class SQLite(Connection):
                 self.execute("PRAGMA user_version")  # takes the read lock now
         except OSError as error:
             raise self.failure(error) from None
-        except _Busy:
+        except Busy:
             if time.monotonic() >= deadline:
                 raise
             return False

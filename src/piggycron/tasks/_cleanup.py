@@ -109,15 +109,15 @@ def _refuse_if_precious(root: str) -> None:
         "the running app's code": _code_folders(root, real),
     }
     for what, paths in precious.items():
-        if any(holds(real, path) for path in paths):
+        if holds(real, *paths):
             raise ValueError(f"directory={root!r} holds {what}; name the uploads folder itself")
     if os.path.lexists(os.path.join(real, DATABASE_FILE)):
         raise ValueError(f"directory={root!r} is a piggycron store; keep the store elsewhere")
 
 
-def holds(folder: str, path: str) -> bool:
+def holds(folder: str, *paths: str) -> bool:
     inside = os.path.realpath(folder).rstrip(os.sep) + os.sep
-    return (os.path.realpath(path) + os.sep).startswith(inside)
+    return any((os.path.realpath(path) + os.sep).startswith(inside) for path in paths)
 
 
 def _code_folders(*roots: str) -> set[str]:

@@ -168,16 +168,14 @@ class Sweep:
                     self._note(folder, name, error.strerror)
         except OSError as error:
             self._note(folder, "", error.strerror)
-            folder.was_old = False
-            self._leave()
+            folder.was_old, exhausted = False, True
         else:
-            if seen < _BATCH:
-                folder.seen, self.result.examined = folder.seen + seen, self.result.examined + seen
-                seen = 0
-                self._leave()
+            exhausted = seen < _BATCH
         finally:
             folder.seen += seen
             self.result.examined += seen
+        if exhausted:
+            self._leave()
 
     def _is_old(self, facts: os.stat_result) -> bool:
         arrived = facts.st_ctime if self._rules.by_arrival else 0
