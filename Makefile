@@ -19,10 +19,11 @@ test: $(VENV)/.has-test
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
-	$(VENV)/bin/python tests/benchmarks/run.py $(ARGS)
+	$(VENV)/bin/python benchmarks/run.py $(ARGS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,7 +9,9 @@ from databases import MariaDB, PostgreSQL
 from support import START, require
 
 from piggycron import Scheduler
-from piggycron.testing import sandbox
+from piggycron.testing import go_live, sandbox
+
+go_live()  # this suite tests the real thing
 
 
 @pytest.fixture(scope="session")

@@ -109,11 +109,11 @@ def visit(app, **environ):
 
 def settle(scheduler):
     """Wait until the scheduler's background threads have ended."""
-    wait_for(lambda: scheduler._dispatcher.crew()._threads == 0)
+    wait_for(lambda: scheduler.dispatcher.pool.is_idle)
 
 
 def poke(scheduler):
     """One full round of background work, without waiting for the gate to open."""
-    scheduler._dispatcher.wake()
+    scheduler.dispatcher.gate.wake()
     scheduler.poke()
     settle(scheduler)

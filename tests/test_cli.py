@@ -52,6 +52,7 @@ def cli(tmp_path):
 
 
 def test_run_is_quiet_and_status_and_history_show_what_it_did(cli):
+    assert "made a new store" in cli("pause", "mail")
     assert cli("run") == ""
     assert cli("status").splitlines()[1].split()[:4] == ["feed", "every", "hour", "idle"]
     assert "in 1 hour" in cli("status", "feed")
@@ -156,6 +157,7 @@ def test_doctor_notices_locks_that_exclude_nobody(cli, tmp_path):
 
 
 def test_what_a_task_prints_stays_out_of_the_json(cli):
+    cli("pause", "mail")
     assert cli("run", "--json", NOISY="1").endswith("]\nnoise\n")  # stdout, and then stderr
 
 

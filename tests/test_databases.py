@@ -72,22 +72,57 @@ def test_no_connection_is_held_while_idle(database):
     wait_for(lambda: database.sessions() == [])
 
 
-def test_a_run_that_lost_its_connection_stops_and_writes_nothing(database):
+def test_a_run_that_lost_its_connection_takes_its_lock_again_and_goes_on(database):
     scheduler, done = Scheduler(database.new_url()), []
+
+    def send(item):
+        done.append(item)
+        if item in (1, 3):
+            database.drop_connections()
+
+    task = scheduler.add(lambda: current_run().each(range(4), send, in_doubt="skip"), name="task")
+    task.schedule()
+    scheduler.run_due()
+    assert done == [0, 1, 2, 3]
+    assert outcomes(task) == ["ok"]
+
+
+def test_a_run_that_another_process_took_over_stops_and_writes_nothing(database):
+    url, done = database.new_url(), []
+    first, second = Scheduler(url), Scheduler(url)
 
     def send(item):
         done.append(item)
         if item == 1:
             database.drop_connections()
+            second.run_due()
 
-    task = scheduler.add(lambda: current_run().each(range(4), send, in_doubt="skip"), name="task")
+    for scheduler in (first, second):
+        task = scheduler.add(lambda: current_run().each(range(4), send, in_doubt="skip"), name="t")
     task.schedule()
-    with pytest.raises(StoreError):
-        scheduler.run_due()
-    assert done == [0, 1] and task.history() == []
-    scheduler.run_due()
-    assert done == [0, 1, 2, 3] and outcomes(task) == ["interrupted", "ok"]
+    first.run_due()
+    assert done == [0, 1, 2, 3]
+    assert outcomes(task) == ["interrupted", "ok"]
     assert "in doubt: '1'" in task.history()[1].detail
+
+
+def test_finished_work_that_was_taken_for_interrupted_is_put_right(database):
+    url, calls = database.new_url(), []
+    first, second = Scheduler(url), Scheduler(url)
+
+    def invoice():
+        calls.append(1)
+        database.drop_connections()
+        second.run_due()
+        return outcomes(task)
+
+    for scheduler in (first, second):
+        task = scheduler.add(invoice, retries=2)
+    task.schedule(key="k")
+    first.run_due()
+    assert (task.job("k").state, task.job("k").result) == ("done", ["interrupted"])
+    assert outcomes(task) == ["ok"]
+    assert task.status().healthy
 
 
 def test_the_servers_idle_limit_does_not_end_a_long_task(database):
@@ -124,9 +159,9 @@ def test_a_server_that_never_answers_holds_up_no_request_and_gets_one_connection
         visit(app)
         with closing(silent.accept()[0]):
             for _ in range(20):
-                scheduler._dispatcher.wake()
+                scheduler.dispatcher.gate.wake()
                 assert visit(app) == [b"hello"]
-            assert scheduler._dispatcher.crew()._threads == 1
+            assert scheduler.dispatcher.pool._threads == 1
             silent.close()
     scheduler.stop()
 

@@ -7,17 +7,17 @@ from support import python
 from piggycron import Scheduler, SchedulerMiddleware, new_session
 
 
-async def coroutine():
-    pass
+async def stream():
+    yield
 
 
 def generator():
     yield
 
 
-class AsyncCallable:
+class StreamingCallable:
     async def __call__(self):
-        pass
+        yield
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,12 @@ class AsyncCallable:
         (print, {"every": "5M"}, "minutes or months"),
         (print, {"every": "1h", "cron": "@daily"}, "not both"),
         (print, {"evry": "1h"}, "Did you mean 'every'"),
-        (print, {"cron": "@daily", "timezone": "europe/berlin"}, "Did you mean 'Europe/Berlin'"),
+        (print, {"cron": "@daily", "timezone": "europe/berlim"}, "Did you mean 'Europe/Berlin'"),
         (print, {"retries": -1}, "retries=-1"),
         (print, {"lock": True}, "lock must be text"),
         (print, {"process": True}, "import_name"),
-        (coroutine, {}, "asyncio.run"),
-        (functools.partial(coroutine), {}, "asyncio.run"),
-        (AsyncCallable(), {}, "asyncio.run"),
+        (functools.partial(generator), {}, "generator"),
+        (StreamingCallable(), {}, "generator"),
         (generator, {}, "generator"),
         (lambda user: None, {"every": "1h"}, "'user'.*functools.partial"),
         ("result", {}, "without calling it"),
@@ -68,7 +67,7 @@ def test_a_function_that_was_called_or_left_uncalled_by_mistake_is_refused(sched
         scheduler.task("1h")
 
 
-@pytest.mark.parametrize("hidden", [coroutine, generator])
+@pytest.mark.parametrize("hidden", [stream, generator])
 def test_work_that_a_wrapper_hid_fails_rather_than_succeeding_unrun(scheduler, hidden):
     scheduler.add(lambda: hidden(), name="hidden", every="1h")
     [run] = scheduler.run_due()

@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from piggycron._durations import describe_duration, parse_duration
+from piggycron._model.durations import describe_duration, parse_duration
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def corrupt(folder, request):
 
 @contextmanager
 def locked(folder, request):
-    request.getfixturevalue("monkeypatch").setattr("piggycron._store.PATIENCE", 0.05)
+    request.getfixturevalue("monkeypatch").setattr("piggycron._store.store.PATIENCE", 0.05)
     with closing(sqlite3.connect(folder / "piggycron.sqlite3")) as db:
         db.execute("BEGIN EXCLUSIVE")
         yield
@@ -68,7 +68,7 @@ def test_the_site_serves_one_error_is_logged_and_work_resumes(
     scheduler.run_due()
     with fault(tmp_path / "store", request):
         for _ in range(4):
-            scheduler._dispatcher.wake()
+            scheduler.dispatcher.gate.wake()
             assert visit(app) == [b"hello"]
             settle(scheduler)
         assert len(runs) == 3
@@ -119,7 +119,7 @@ def test_the_store_is_private_whatever_the_umask(scheduler, tmp_path):
         os.umask(umask)
     assert stat.S_IMODE((tmp_path / "store").stat().st_mode) == 0o700
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "store").iterdir()]
-    assert modes == [0o600] * 4
+    assert set(modes) == {0o600}
 
 
 def test_asking_for_the_status_makes_no_store(scheduler, tmp_path):

@@ -64,26 +64,31 @@ def test_django_tasks_leave_no_connection_open_but_spare_a_callers_transaction(d
     assert django(code) == "['ok', 'ok'] None\n0 users 0 users\n"
 
 
-def test_the_django_page_is_for_staff_and_its_forms_work(django):
+def test_the_django_page_needs_permissions_and_its_forms_work(django):
     code = """
         import re
-        from django.contrib.auth.models import User
+        from django.contrib.auth.models import Permission, User
         from django.test import Client
         from mysite.tasks import count_users, welcome
         client = Client(enforce_csrf_checks=True)
         print(client.get("/piggycron/")["Location"])
         client.force_login(User.objects.create_user("guest"))
         print(client.get("/piggycron/").status_code)
-        client.force_login(User.objects.create_user("staff", is_staff=True))
+        client.force_login(staff := User.objects.create_user("staff", is_staff=True))
+        print(client.get("/piggycron/").status_code)
+        ours = Permission.objects.filter(content_type__app_label="piggycron")
+        staff.user_permissions.add(ours.get(codename="view_task"))
         token = re.search('"token" value="(.+?)"', client.get("/piggycron/").content.decode())[1]
+        print(client.post("/piggycron/", {"action": "pause", "token": token}).status_code)
+        staff.user_permissions.add(ours.get(codename="change_task"))
         for token in ("wrong", token):
             answer = client.post("/piggycron/", {"action": "pause", "token": token})
             print(answer.status_code, count_users.status().paused)
         Client().post("/")
         print(welcome.jobs()[0].kwargs, Client().get("/piggycron/health").content)
     """
-    expected = "/admin/login/?next=/piggycron/|403|403 False|303 True|{'user_id': 3} b'ok\\n'"
-    assert django(code).splitlines() == expected.split("|")
+    expected = "/admin/login/?next=/piggycron/|403|403|403|403 False|303 True"
+    assert django(code).splitlines() == [*expected.split("|"), "{'user_id': 3} b'ok\\n'"]
 
 
 def test_manage_py_has_the_command_line(django):
@@ -112,7 +117,7 @@ def test_in_a_browser_log_in_pause_a_task_on_four_workers_and_run_it_by_hand(bro
     host = gunicorn("--workers=4", app="app:create_app()")
     settings = {"DEMO_VAR": str(folder), "DEMO_EVERY": "100ms", "SCRIPT_NAME": "/a/b"}
     scheduler = Scheduler(folder / "piggycron")
-    task = scheduler.add(print, name="heartbeat")
+    task = scheduler.add(print, name="heartbeat", every="100ms")
     with serving(host, folder, cwd=EXAMPLES / "flask_site", **settings) as site:
         browser.get(f"http://127.0.0.1:{site.port}/a/b/piggycron/")
         browser.find_element("name", "password").send_keys("demo")

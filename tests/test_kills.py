@@ -74,7 +74,8 @@ def test_random_kills_cause_no_overlap_no_repeated_slot_and_no_stall(store, tmp_
     print(f"{killed} kills, {len(runs)} runs, {interrupted} interrupted")
     assert "overlap" not in tasks_run(0)
     assert len(set(runs)) == len(runs)
-    assert [line for line in lines(tmp_path / "errors") if "interrupted:" not in line] == []
+    [news] = [line for line in lines(tmp_path / "errors") if "interrupted:" not in line]
+    assert news.startswith("made a new store")
     assert len(Scheduler(store).status()) == 20
     if "://" not in store:
         with closing(sqlite3.connect(f"{store}/piggycron.sqlite3")) as db:

@@ -43,7 +43,7 @@ def test_the_apps_exception_passes_through_and_tasks_still_run(scheduler, task):
 
 
 def test_a_request_with_nothing_due_calls_only_the_clock_and_the_app(scheduler, task, monkeypatch):
-    monkeypatch.setattr("piggycron._dispatch._LOOK_EVERY", 1000)
+    monkeypatch.setattr(scheduler.dispatcher.gate, "period", 1000)
     app, calls = SchedulerMiddleware(lambda *call: None, scheduler), []
     poke(scheduler)
 
@@ -81,7 +81,7 @@ def test_a_trigger_cannot_eat_the_body_and_its_error_is_logged_once(scheduler, t
 
     client = Client(SchedulerMiddleware(echo, scheduler, trigger=lambda request: request.form))
     for _ in range(3):
-        scheduler._dispatcher.wake()
+        scheduler.dispatcher.gate.wake()
         assert client.post("/", data={"a": "1"}).text == "a=1"
     assert len(errors(caplog)) == 1 and "trigger" in errors(caplog)[0]
     assert wait_for(lambda: outcomes(task)) == ["ok"]

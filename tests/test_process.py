@@ -104,7 +104,7 @@ def test_a_host_that_refuses_processes_gives_a_reported_failure(folder):
     folder.chmod(0o777)
     code = """
         import os, resource, sys
-        import concurrent.futures.thread, filelock, piggycron._launch, piggycron._store.sqlite
+        import concurrent.futures.thread, hashlib, piggycron._dispatch.process, piggycron._store.sqlite
         scheduler = piggycron.Scheduler(sys.argv[1] + "/store", import_name="site")
         scheduler.add(print, every="1h", process=True)
         if os.geteuid() == 0:

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from piggycron._schedules import Cron, Every
+from piggycron._model.schedules import Every, make_rule
 
 ZONES = [
     "Europe/Berlin",
@@ -18,6 +18,10 @@ ZONES = [
     "Asia/Kathmandu",
 ]
 NEW_YEAR = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
+
+
+def Cron(expression, zone):
+    return make_rule(None, expression, zone, UTC)
 
 
 def slots(expression, zone, after, count):
@@ -127,7 +131,7 @@ def test_what_crontabs_hold_is_accepted(written, plain):
     [
         ("61 * * * *", "minute field '61'"),
         ("*/90 * * * *", "minute field.*every="),
-        ("0 22-2 * * *", "hour field"),
+        ("0 22-25 * * *", "hour field"),
         ("0 0 30 2 *", "day-of-month field"),
         ("0 0 * * funday", "day-of-week field"),
         ("0 0 7 * * *", "5 fields"),

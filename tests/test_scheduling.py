@@ -14,7 +14,7 @@ def after(**delta):
 
 
 def redeploy(scheduler, name, **options):
-    del scheduler._tasks[name], scheduler._runner.specs[name]
+    del scheduler._tasks[name], scheduler.dispatcher.site.specs[name]
     return scheduler.add(lambda: None, name=name, **options) if options else None
 
 
@@ -129,7 +129,7 @@ def test_retries_back_off_and_then_the_schedule_goes_on(scheduler, box):
         (2, after(minutes=1)),
         (3, after(minutes=3)),
         (4, after(minutes=7)),
-        (1, after(minutes=61)),
+        (1, after(minutes=60)),
     ]
 
 

@@ -39,7 +39,7 @@ def test_a_run_is_recorded_and_remembered_by_the_next_process(site, store):
     assert abs(status.next_due - run.due_at - timedelta(hours=1)) < timedelta(milliseconds=1)
 
 
-@pytest.mark.parametrize("func", [lambda: 1 / 0, sys.exit])
+@pytest.mark.parametrize("func", [lambda: 1 / 0, lambda: sys.exit(3)])
 def test_a_failure_is_recorded_logged_and_reported_and_harms_no_other(site, problems, caplog, func):
     bad = site.add(func, name="bad", every="1h")
     good = site.add(lambda: None, name="good", every="1h")
@@ -236,8 +236,8 @@ def test_a_retry_skips_finished_steps_and_takes_only_the_failed_items(site):
     wait_for(site.run_due)
     assert calls == ["load", 0, 1, 2, 3, 2] and outcomes(job) == ["failed", "ok"]
     assert job.status().progress is None
-    with site._runner.store.reading() as db:
-        assert db.connection.execute("SELECT * FROM piggycron_progress") == []
+    with site.dispatcher.site.store.read() as db:
+        assert db.execute("SELECT * FROM piggycron_progress") == []
 
 
 def test_a_pause_stops_a_run_at_a_checkpoint_and_it_resumes_with_no_retry(site, problems):
@@ -259,8 +259,8 @@ def test_a_pause_stops_a_run_at_a_checkpoint_and_it_resumes_with_no_retry(site, 
 
 def test_a_store_from_a_newer_version_is_refused(site):
     site.add(pytest.fail, name="task", every="1h")
-    with site._runner.store.writing() as db:
-        db.connection.execute("UPDATE piggycron_site SET version = 2")
+    with site.dispatcher.site.store.write() as db:
+        db.execute("UPDATE piggycron_site SET version = 3")
     for use in (site.run_due, site.status, site.pause):
         with pytest.raises(StoreError, match="newer piggycron"):
             use()

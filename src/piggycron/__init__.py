@@ -1,17 +1,18 @@
 """Scheduled tasks for any WSGI site, without cron, a worker process or a broker."""
 
-from ._middleware import SchedulerMiddleware, new_session
-from ._records import Job, Problem, RunRecord, TaskStatus
-from ._run import Run, current_run
+from ._model.records import Job, Problem, RunRecord, Schedule, TaskStatus
 from ._scheduler import Scheduler
 from ._store import StoreError
 from ._task import Task
+from ._worker.run import Run, current_run
+from ._wsgi import SchedulerMiddleware, new_session
 
 __all__ = [
     "Job",
     "Problem",
     "Run",
     "RunRecord",
+    "Schedule",
     "Scheduler",
     "SchedulerMiddleware",
     "StoreError",

@@ -1,3 +1,3 @@
-from ._cli import main
+from ._cli.commands import main
 
 main(prog_name="piggycron")

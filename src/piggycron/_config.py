@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
 import os
@@ -11,19 +12,32 @@ import sys
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from . import tasks
-from ._spec import Options
-from ._text import PathLike, absolute_path, check_flag, suggest
+from ._model.spec import Options
+from ._model.text import PathLike, absolute_path, check_flag, suggest
+from ._store import is_url
 from .tasks._cleanup import holds
 
-if TYPE_CHECKING:
-    from ._scheduler import Scheduler
+Scheduler = TypeVar("Scheduler", bound=Any)
+"""The scheduler imports this module, and hands over its class."""
 
 _LARGEST = 10_000_000
-_SITE_KEYS = ("store", "timezone", "max_threads", "context", "on_problem", "import_name", "tasks")
+_SITE_KEYS = (
+    "store",
+    "timezone",
+    "max_threads",
+    "context",
+    "on_problem",
+    "import_name",
+    "enabled",
+    "tasks",
+)
 _TASK_KEYS = ("builtin", "call", "args", "enabled", *Options.__annotations__)
+_ENDLESS_KEY = (
+    r"""(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){50}"""
+)
 _PATH_ARGUMENTS = ("directory", "database", "to", "cwd")
 
 
@@ -40,7 +54,7 @@ def _within(place: str) -> Iterator[None]:
         raise ConfigError(text if text.startswith(place) else f"{place}: {text}") from None
 
 
-def load_config(make: type[Scheduler], path: PathLike) -> Scheduler:
+def load_toml(make: type[Scheduler], path: PathLike) -> Scheduler:
     file = absolute_path("the config file", path)
     folder = os.path.dirname(file)
     with _within(file):
@@ -49,12 +63,12 @@ def load_config(make: type[Scheduler], path: PathLike) -> Scheduler:
         if "store" not in site:
             raise ValueError('store is missing; put store = "var/piggycron" above the first [task]')
         tables = _table("tasks", site.pop("tasks", {}))
-        if "://" not in str(site["store"]):
+        if not is_url(site["store"]):
             site["store"] = _beside(folder, "store", site["store"])
         for key in site.keys() & {"context", "on_problem"}:
             site[key] = _import(folder, key, site[key])
-        scheduler = make(**site)
-        scheduler._dispatcher.origin["config"] = file
+        scheduler: Scheduler = make(**site)
+        scheduler.dispatcher.engine.origin["config"] = file
         for name, table in tables.items():
             with _within(f"task {name!r}"):
                 _add_task(scheduler, folder, name, _table(f"tasks.{name}", table))
@@ -71,6 +85,9 @@ def _read(file: str) -> dict[str, Any]:
         raise ValueError("is not UTF-8 text; save it with the encoding UTF-8") from None
     if len(text) > _LARGEST:
         raise ValueError(f"is longer than {_LARGEST:,} characters")
+    # The parser's time and memory grow with the square of a key's parts.
+    if re.search(_ENDLESS_KEY, text, re.MULTILINE):
+        raise ValueError("has a key with more than 50 dotted parts")
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -80,7 +97,7 @@ def _read(file: str) -> dict[str, Any]:
         raise ValueError(f"is not valid TOML: {error}. {hint}") from None
 
 
-def _add_task(scheduler: Scheduler, folder: str, name: str, table: dict[str, Any]) -> None:
+def _add_task(scheduler: Any, folder: str, name: str, table: dict[str, Any]) -> None:
     _check_keys(table, _TASK_KEYS, "A function's arguments go in args, and store at the top.")
     if not check_flag("enabled", table.pop("enabled", True)):
         return
@@ -94,7 +111,16 @@ def _add_task(scheduler: Scheduler, folder: str, name: str, table: dict[str, Any
         if arguments:
             _check_arguments(func, arguments)
             func = functools.partial(func, **arguments)
+    if "retry_on" in table:
+        names = table["retry_on"] if isinstance(table["retry_on"], list) else [table["retry_on"]]
+        table["retry_on"] = [_error_class(folder, name) for name in names]
     scheduler.add(func, **{"name": name, **table})
+
+
+def _error_class(folder: str, name: object) -> Any:
+    if isinstance(name, str) and hasattr(builtins, name.strip()):
+        return getattr(builtins, name.strip())
+    return _import(folder, "retry_on", name)
 
 
 def _builtin(folder: str, name: object, arguments: dict[str, Any]) -> Callable[..., Any]:

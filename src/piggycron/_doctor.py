@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from ._durations import describe_moment
-from ._records import moment
+from ._model.durations import describe_moment
+from ._model.records import moment
+from ._model.rows import SiteRow
 from ._scheduler import Scheduler
-from ._store import DATABASE_FILE, Session, Store, StoreError
+from ._store import DATABASE_FILE, Room, Store, StoreError, Tables
 
 _NETWORK = ("nfs", "cifs", "smb", "9p", "ceph", "glusterfs", "lustre", "afs", "fuse")
 _USE_A_SERVER = "Move the store to a local disk, or use a postgresql:// or mysql:// store."
@@ -22,8 +23,16 @@ _MODES = {
     "timer": "on a timer",
     "after-response": "after a response, as threads cannot run there",
     "cgi": "under CGI",
+    "fork": "in a separate process, as threads stand still under LiteSpeed",
     "run_due": "from run_due() or the command line",
 }
+
+
+SWITCHED_OFF = "piggycron is switched off here: jobs are stored, but requests start nothing"
+STARVED_FIX = (
+    "Have the host keep the CPU on between requests, or have its scheduler call `piggycron run`. "
+    "Until then, tasks advance only while visitors are being served."
+)
 
 
 class Finding(NamedTuple):
@@ -34,7 +43,10 @@ class Finding(NamedTuple):
 
 
 def examine(scheduler: Scheduler) -> Iterator[Finding]:
-    store = scheduler._runner.store
+    store = scheduler.dispatcher.site.store
+    if not scheduler.enabled:
+        fix = "On the live site, remove enabled=False and PIGGYCRON_ENABLED=0."
+        yield Finding("warning", "switch", SWITCHED_OFF, fix)
     if store.folder is not None:
         yield _permissions(store.folder)
         yield from _file_system(store.folder)
@@ -42,15 +54,16 @@ def examine(scheduler: Scheduler) -> Iterator[Finding]:
             yield _never_looked()
             return
     try:
-        with store.session() as db:
-            with db.transaction(write=True):
-                # Every other check passes on a file whose middle is damaged.
-                verdict = db.connection.execute("PRAGMA quick_check(1)") if store.folder else []
-            if verdict and verdict[0][0] != "ok":
-                raise db.connection.failure(f"it is damaged: {verdict[0][0]}")
-            yield Finding("ok", "store", f"{store} can be read and written")
-            yield _exclusion(store, db)
-            yield _last_look(db)
+        with store.write(room=Room.NONE) as db:
+            # Every other check passes on a file whose middle is damaged.
+            verdict = db.execute("PRAGMA quick_check(1)") if store.folder else []
+        if verdict and verdict[0][0] != "ok":
+            raise store.connection.failure(f"it is damaged: {verdict[0][0]}")
+        age = describe_moment(moment(db.site.created_at))
+        yield Finding("ok", "store", f"{store} can be read and written; it was made {age}")
+        yield _exclusion(store)
+        yield _last_look(db)
+        yield from _cpu(db)
         yield from _tasks(scheduler)
     except StoreError as error:
         fix = "Check the URL, the account's rights, and that the server is up."
@@ -85,7 +98,7 @@ def _permissions(folder: str) -> Finding:
     if strays := [path for path in paths if os.stat(path).st_uid != owner]:
         message = f"{strays[0]} belongs to another user than its folder does"
         return Finding("warning", "permissions", message, f"chown -R SITE_USER {quoted}")
-    for path in paths:
+    for path in (path for path in paths if not os.path.basename(path).startswith(".")):
         facts = os.stat(path)
         if facts.st_mode & (0o022 if stat.S_ISDIR(facts.st_mode) else 0o066):
             message = f"{path} is open to other users"
@@ -114,19 +127,20 @@ def _file_system(folder: str) -> Iterator[Finding]:
         yield Finding("warning", "space", "under 5 MB of disk space is left", fix)
 
 
-def _exclusion(store: Store, db: Session) -> Finding:
+def _exclusion(store: Store) -> Finding:
     def taken_by_child() -> int:
         if (pid := os.fork()) == 0:
             code = 2
             try:
-                with store.session() as other, other.locks("doctor") as held:
-                    code = int(held)
+                with store.locks("doctor") as held:
+                    code = int(bool(held))
+                store.close()
             finally:
                 os._exit(code)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     try:
-        with db.locks("doctor"):
+        with store.locks("doctor"):
             while_held = taken_by_child()
         afterwards = taken_by_child()
     except StoreError as error:
@@ -145,25 +159,36 @@ def _never_looked() -> Finding:
     return Finding("warning", "last look", "the site has never looked for work", fix)
 
 
-def _last_look(db: Session) -> Finding:
+def _last_look(db: Tables) -> Finding:
     if db.site.looked_at is None:
         return _never_looked()
     when, mode = describe_moment(moment(db.site.looked_at)), _MODES.get(db.site.look_mode or "")
     message = f"the site last looked for work {when}, {mode} (noted once a minute)"
-    if db.now() - db.site.looked_at < 3600:
+    if db.now - db.site.looked_at < 3600:
         return Finding("ok", "last look", message)
     fix = "With no requests nothing runs. Point an uptime monitor at HealthApp, or use timer=True."
     return Finding("warning", "last look", message, fix)
 
 
+def is_starved(site: SiteRow, now: float) -> bool:
+    return site.starved_at is not None and abs(now - site.starved_at) < 86400
+
+
+def _cpu(db: Tables) -> Iterator[Finding]:
+    if is_starved(db.site, db.now):
+        when = describe_moment(moment(db.site.starved_at))
+        message = f"background work got no CPU {when}: the host froze the site between requests"
+        yield Finding("warning", "CPU", message, STARVED_FIX)
+
+
 def _tasks(scheduler: Scheduler) -> Iterator[Finding]:
-    from_config = "config" in scheduler._dispatcher.origin
+    from_config = "config" in scheduler.dispatcher.engine.origin
     for status in scheduler.status():
-        name, spec = status.name, scheduler._runner.specs.get(status.name)
+        name, spec = status.name, scheduler.dispatcher.site.specs.get(status.name)
         if not status.healthy:
             fix = f"See why with: piggycron history -v {shlex.quote(name)}"
             yield Finding("warning", "tasks", f"task {name!r} is {status.state}", fix)
-        elif from_config and spec and not (spec.schedule or status.last_started or status.next_due):
+        elif from_config and spec and not (spec.rule or status.last_started or status.next_due):
             message = f"task {name!r} has no schedule, and has never been asked to run"
             yield Finding(
                 "warning", "tasks", message, 'To make it recur, add every = "1h" or cron.'

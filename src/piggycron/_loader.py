@@ -9,8 +9,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ._middleware import SchedulerMiddleware
 from ._scheduler import Scheduler
+from ._wsgi import SchedulerMiddleware
 
 
 def load_scheduler(import_name: str) -> Scheduler:

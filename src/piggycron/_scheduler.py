@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from datetime import tzinfo
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from . import _hosts
-from ._dispatch import NO_TIMER, Dispatcher
-from ._records import Problem, RunRecord, TaskStatus
-from ._runner import Context, Runner
-from ._schedules import parse_zone
-from ._spec import Options, Spec, check_plain_function, declare
-from ._status import read_status
-from ._store import Store
+from ._dispatch.dispatcher import NO_TIMER, Dispatcher
+from ._model.records import Problem, RunRecord, TaskStatus
+from ._model.spec import Options, TaskSpec, check_function, declare
+from ._model.text import PathLike, check_count, check_flag, check_name, suggest
+from ._model.zones import parse_zone
+from ._store import Room, Store
+from ._system import hosts
 from ._task import Task
-from ._text import PathLike, check_count, check_name, suggest
+from ._worker.site import Context, Site
+from ._worker.status import read_status
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_SWITCH = "PIGGYCRON_ENABLED"
+_ON, _OFF = ("", "1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def _switch() -> str:
+    return os.environ.get(_SWITCH, "").strip().strip("'\"").lower()
 
 
 class Scheduler:
@@ -33,49 +41,69 @@ class Scheduler:
         timezone: str | tzinfo = "UTC",
         context: Context | None = None,
         on_problem: Callable[[Problem], object] | None = None,
-        max_threads: int = 4,
+        max_threads: int | None = None,
         import_name: str | None = None,
+        enabled: bool = True,
     ) -> None:
-        self._zone = parse_zone(timezone)
-        self._runner = Runner(Store(store), on_problem)
-        self._dispatcher = Dispatcher(
-            self._runner, check_count("max_threads", max_threads, least=1)
-        )
-        self._tasks: dict[str, Task[..., Any]] = {}
+        self.timezone = parse_zone(timezone)
+        self._enabled = check_flag("enabled", enabled)
+        if _switch() not in _ON + _OFF:
+            raise ValueError(f"{_SWITCH}={os.environ[_SWITCH]!r:.40} must be 0 or 1")
         if on_problem is not None:
-            check_plain_function("on_problem", on_problem)
+            check_function("on_problem", on_problem)
+        if max_threads is not None:
+            check_count("max_threads", max_threads, least=1)
+        self._site = Site(Store(store), on_problem)
+        self.dispatcher = Dispatcher(self._site, max_threads, lambda: self.enabled)
+        """For piggycron's own adapters, page and command line. It may change in any release."""
+        self._tasks: dict[str, Task[..., Any]] = {}
         if context is not None:
-            if hasattr(context, "__enter__") and not isinstance(context, type):
-                raise TypeError("context must make a context manager; pass it without calling it")
-            check_plain_function("context", context)
-            self._runner.contexts["user"] = context
+            self.add_context(context)
         # Another process has a different __main__.
         if import_name and check_name("import_name", import_name).split(":")[0] != "__main__":
-            self._dispatcher.origin["import_name"] = import_name
+            self.dispatcher.engine.origin["import_name"] = import_name
 
     @classmethod
     def from_toml(cls, path: PathLike) -> Scheduler:
         """Make a scheduler and its tasks from a config file."""
-        from ._config import load_config
+        from ._config import load_toml
 
-        return load_config(cls, path)
+        return load_toml(cls, path)
+
+    @property
+    def enabled(self) -> bool:
+        """When false, jobs are stored, but requests, pokes and timers start nothing."""
+        return self._enabled and _switch() in _ON
 
     @property
     def tasks(self) -> Mapping[str, Task[..., Any]]:
         return MappingProxyType(self._tasks)
 
+    def add_context(self, factory: Context) -> None:
+        """Have each run and each `on_problem` call happen inside `factory()`.
+
+        It goes around the contexts that were added before it. Adding one again changes nothing.
+        """
+        if hasattr(factory, "__enter__") and not isinstance(factory, type):
+            raise TypeError("context must make a context manager; pass it without calling it")
+        check_function("context", factory)
+        if factory not in self._site.contexts:
+            self._site.contexts.insert(0, factory)
+
     def add(self, func: Callable[P, R], **options: Unpack[Options]) -> Task[P, R]:
-        spec = declare(func, options, self._zone)
+        spec = declare(func, options, self.timezone)
         if spec.name in self._tasks:
             raise ValueError(f"task {spec.name!r} is declared twice; give one another name=")
-        if spec.process and not self._dispatcher.origin:
+        if spec.process and not self.dispatcher.engine.origin:
             raise ValueError(
                 f"task {spec.name!r}: process=True needs Scheduler(..., import_name="
                 "'wsgi'): the site's WSGI module, or another (not __main__) that sets the task up"
             )
-        task: Task[P, R] = Task(spec, self._dispatcher)
-        self._tasks[spec.name], self._runner.specs[spec.name] = task, spec
-        self._dispatcher.wake()
+        task: Task[P, R] = Task(spec, self.dispatcher, self.timezone)
+        # A new dict, since a background thread may be going through the old one.
+        self._site.specs = {**self._site.specs, spec.name: spec}
+        self._tasks[spec.name] = task
+        self.dispatcher.gate.open_within(0)
         return task
 
     @overload
@@ -90,26 +118,38 @@ class Scheduler:
             raise TypeError(f"task options need their names, as in task(every={func!r})")
         return self.add(func, **options)
 
+    def find(self, name: str) -> Task[..., Any]:
+        """A declared task, or a handle on an orphan's rows. Raises LookupError if there is none."""
+        if name in self._tasks:
+            return self._tasks[name]
+        with self._site.store.read() as db:
+            if name.isprintable() and db.task(name) is not None:
+                return Task(TaskSpec(name), self.dispatcher, self.timezone)
+        raise LookupError(f"there is no task {name!r}.{suggest(name, self._tasks)}")
+
     def poke(self) -> None:
         """Start whatever is due, in the background. Returns at once and never raises."""
-        dispatcher = self._dispatcher
-        if time.monotonic() >= dispatcher.gate and dispatcher.poke("poke") is not None:
-            dispatcher.complain("poke", "poke() cannot start work here; use SchedulerMiddleware")
+        dispatcher = self.dispatcher
+        if time.monotonic() >= dispatcher.gate.opens_at and dispatcher.poke("poke") is not None:
+            message = "poke() cannot start work here; use SchedulerMiddleware"
+            dispatcher.complaints.complain("poke", message)
 
     def run_due(self) -> list[RunRecord]:
-        """Run whatever is due, in this thread. A task's error is recorded, not raised."""
-        return [RunRecord.of(run) for run in self._dispatcher.run_due("run_due", "run_due")]
+        """Run whatever is due, and wait for it. A task's error is recorded, not raised."""
+        terms = self.dispatcher.terms("run_due")
+        runs = self.dispatcher.engine.run_due(terms, "run_due", is_awaited=True)
+        return [RunRecord.of(run) for run in runs]
 
     def start(self) -> None:
         """Run tasks on time while this process lives, with or without requests."""
-        if _hosts.is_cgi() or _hosts.threads_freeze():
+        if not hosts.threads_run():
             raise RuntimeError(NO_TIMER)
-        self._dispatcher.timer_wanted = True
-        self._dispatcher.keep_timer()
+        self.dispatcher.timer.is_wanted = True
+        self.dispatcher.note_serving(None, is_request=False)
 
     def stop(self) -> None:
         """End the timer, ask runs to stop at a checkpoint, and wait for them for up to 5 s."""
-        self._dispatcher.stop()
+        self.dispatcher.stop()
 
     def pause(self) -> None:
         """Pause every task, in every process."""
@@ -120,34 +160,17 @@ class Scheduler:
         self._set_paused(False)
 
     def _set_paused(self, paused: bool) -> None:
-        with self._runner.store.writing() as db:
+        store = self._site.store
+        with store.write(room=Room.NONE) as db:
             db.pause_site(paused)
-        self._dispatcher.wake()
+        store.orders += 1
+        self.dispatcher.gate.wake()
 
     def status(self) -> list[TaskStatus]:
-        return read_status(self._runner)
+        return read_status(self._site)
 
     def history(self, limit: int = 100) -> list[RunRecord]:
         """The finished runs of all tasks, newest first."""
         check_count("limit", limit, least=0)
-        with self._runner.store.reading() as db:
-            return [RunRecord.of(row) for row in db.runs(None, limit)]
-
-    def _find(self, name: str) -> Task[..., Any]:
-        """A declared task, or a handle on an orphan's rows, for those who operate the site."""
-        if name in self._tasks:
-            return self._tasks[name]
-        with self._runner.store.reading() as db:
-            if name.isprintable() and db.find_task(name) is not None:
-                return Task(
-                    Spec(name, bool, None, 0, 0, None, None, None, False, None), self._dispatcher
-                )
-        raise LookupError(f"there is no task {name!r}.{suggest(name, self._tasks)}")
-
-    def _why_not_runnable(self, name: str) -> str | None:
-        """What rules out running the task by hand."""
-        if name not in self._tasks:
-            return f"task {name!r} is no longer declared"
-        if misfit := self._runner.specs[name].misfit({}):
-            return f"task {name!r} runs only when scheduled with arguments ({misfit})"
-        return None
+        with self._site.store.read() as db:
+            return [RunRecord.of(row) for row in db.finished_runs(None, limit)]

@@ -3,36 +3,43 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, tzinfo
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from ._dispatch import Dispatcher
-from ._durations import Duration, parse_duration
-from ._ledger import Books, Ledger
-from ._records import Job, RunRecord, TaskStatus
-from ._spec import Spec
-from ._status import read_status
-from ._store.rows import JobRow
-from ._store.session import KEPT_RUNS, new_id
-from ._text import check_count, check_name, to_json
+from ._dispatch.dispatcher import Dispatcher
+from ._model.durations import Duration
+from ._model.records import Job, RunRecord, Schedule, TaskStatus
+from ._model.requests import JobRequest, RequestChecker
+from ._model.spec import TaskSpec, naming_task
+from ._model.states import JobState
+from ._model.text import check_count, check_name
+from ._store import KEPT_RUNS
+from ._worker import orders
+from ._worker.queue import TaskQueue
+from ._worker.site import edit_task
+from ._worker.status import read_job, read_status
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Task(Generic[P, R]):
     """Calling it calls the plain function, with no lock and no record."""
 
-    def __init__(self, spec: Spec, dispatcher: Dispatcher) -> None:
-        functools.update_wrapper(self, spec.func, updated=())
+    def __init__(self, spec: TaskSpec, dispatcher: Dispatcher, zone: tzinfo) -> None:
+        if spec.func is not None:
+            functools.update_wrapper(self, spec.func, updated=())
         self.name = spec.name
         self._spec = spec
         self._dispatcher = dispatcher
-        self._runner = dispatcher.runner
+        self._site = dispatcher.site
+        self._checker = RequestChecker(spec, zone)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._spec.func is None:
+            raise TypeError(self._spec.why_not_runnable())
         result: R = self._spec.func(*args, **kwargs)
         return result
 
@@ -46,95 +53,96 @@ class Task(Generic[P, R]):
         after: Duration | None = None,
         key: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        every: Duration | None = None,
+        cron: str | None = None,
+        timezone: str | tzinfo | None = None,
     ) -> str:
-        """Store a one-off job, in place of any with the same key, and return its key."""
-        try:
-            due_at, delay = _when(at, after)
-            if not isinstance(kwargs, Mapping | None):
-                raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-            arguments = to_json("kwargs", dict(kwargs or {}))
-            if misfit := self._spec.misfit(kwargs or {}):
-                raise TypeError(f"kwargs do not fit the function: {misfit}")
-            job_id = new_id()
-            job_key = job_id if key is None else check_name("key", key)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"task {self.name!r}: {error}") from None
-        with self._runner.store.session(reuse=True) as db:
-            db.connection.make_room()
-            with db.transaction(write=True):
-                ledger = Ledger(db, self._spec)
-                if key is not None and ledger.make_way(key):
-                    db.save_task(ledger.row)
-                due_at = ledger.now + delay if due_at is None else due_at
-                db.add_job(JobRow(self.name, job_key, job_id, due_at, due_at, arguments))
-        if due_at < ledger.now + 1:  # the next regular look is soon enough for the others
-            self._dispatcher.wake()
-        return job_key
+        """Store a one-off job, or with `every` or `cron` a schedule, and return its key.
+
+        It takes the place of any job or schedule of this task that has the same key.
+        """
+        job = {"at": at, "after": after, "key": key, "kwargs": kwargs, "priority": priority}
+        rule = {"every": every, "cron": cron, "timezone": timezone}
+        return self._store([self._checker.check_one({**job, **rule})])[0]
+
+    def schedule_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[str]:
+        """Each job is a dict of `schedule`'s arguments. All are stored, or none."""
+        requests = self._checker.check_many(jobs)
+        return self._store(requests) if requests else []
+
+    def _store(self, requests: list[JobRequest]) -> list[str]:
+        with self._site.store.write() as db, TaskQueue(db, self._spec) as queue:
+            keys, first_due_in = orders.schedule(queue, requests)
+        self._dispatcher.job_is_due_in(first_due_in)
+        return keys
 
     def cancel(self, key: str) -> bool:
-        """Remove a one-off job, and say if there was one. A run of it ends at a checkpoint."""
-        with self._ledger() as ledger:
-            job = ledger.remove(check_name("key", key))
-            if job is not None and job.id == ledger.row.running_job:
-                ledger.row.flagged = "cancelled"
-        return job is not None
+        """End a job or a stored schedule, and say if there was one. A run ends at a checkpoint."""
+        return self._order(functools.partial(orders.cancel, key=self._key(key)))
 
     def retry(self, key: str) -> bool:
         """Make a job that failed for good due again, and say if there was one."""
-        with self._ledger() as ledger:
-            job, now = ledger.db.job(self.name, check_name("key", key)), ledger.now
-            if job is None or job.due_at is not None:
-                return False
-            ledger.db.save_job(job._replace(slot=now, due_at=now, failures=0, error=None))
-            return True
+        return self._order(functools.partial(orders.retry, key=self._key(key)))
+
+    def run_now(self) -> None:
+        """Have the task run next, even if it is paused. A half-done job is taken up."""
+        if reason := self._spec.why_not_runnable():
+            raise TypeError(reason)
+        self._order(orders.run_now)
+
+    def dismiss_doubts(self) -> int:
+        """Say that the task's work in doubt has been checked. Returns how much there was."""
+        return self._order(orders.dismiss_doubts)
 
     def pause(self) -> None:
-        with self._ledger() as ledger:
-            ledger.row.paused, ledger.row.forced_key = 1, None
+        self._order(orders.pause)
 
     def resume(self) -> None:
-        with self._ledger() as ledger:
-            ledger.row.paused, ledger.row.idle_since = 0, ledger.now
+        self._order(orders.resume)
+
+    def _order(self, change: Callable[[TaskQueue], T]) -> T:
+        store = self._site.store
+        result = edit_task(store, self._spec, change, background=False)
+        store.orders += 1
+        self._dispatcher.gate.wake()
+        return result
 
     def status(self) -> TaskStatus:
-        return read_status(self._runner, self.name)[0]
+        return read_status(self._site, self.name)[0]
 
     def history(self, limit: int = KEPT_RUNS) -> list[RunRecord]:
         """Finished runs, newest first."""
-        check_count("limit", limit, least=0)
-        with self._runner.store.reading() as db:
-            return [RunRecord.of(row) for row in db.runs(self.name, limit)]
+        self._check_page(limit, 0)
+        with self._site.store.read() as db:
+            return [RunRecord.of(row) for row in db.finished_runs(self.name, limit)]
+
+    def job(self, key: str) -> Job | None:
+        """The job with this key, also once it has ended. Of a stored schedule, its latest."""
+        row = read_job(self._site, self._spec, self._key(key))
+        return row and Job.of(row)
 
     def jobs(self, *, failed: bool = False, limit: int = 100, offset: int = 0) -> list[Job]:
-        """One-off jobs that are waiting, soonest first, or those that failed for good."""
-        check_count("limit", limit, least=0)
-        check_count("offset", offset, least=0)
-        with self._runner.store.reading() as db:
-            rows = db.one_off_jobs(self.name, failed=failed, limit=limit, offset=offset)
+        """Jobs that are waiting, soonest first, or those that failed for good."""
+        self._check_page(limit, offset)
+        with self._site.store.read() as db:
+            rows = db.jobs_in(
+                self.name, JobState.FAILED if failed else JobState.WAITING, limit, offset
+            )
         return [Job.of(row) for row in rows]
 
-    def _request_run(self) -> None:
-        with self._ledger() as ledger:
-            ledger.request_run()
+    def schedules(self, *, limit: int | None = None, offset: int = 0) -> list[Schedule]:
+        """The stored schedules, soonest first."""
+        self._check_page(limit := 10**9 if limit is None else limit, offset)
+        with self._site.store.read() as db:
+            rows = db.stored_schedules(self.name, limit, offset)
+        return [Schedule.of(row) for row in rows]
 
-    @contextmanager
-    def _ledger(self) -> Iterator[Ledger]:
-        store = self._runner.store
-        with store.session() as db, Books(db).open(self._spec) as [ledger]:
-            yield ledger
-        store.orders += 1
-        self._dispatcher.wake()
+    def _key(self, key: object) -> str:
+        with naming_task(self.name):
+            return check_name("key", key)
 
-
-def _when(at: datetime | None, after: Duration | None) -> tuple[float | None, float]:
-    if at is None:
-        return None, 0 if after is None else parse_duration("after", after)
-    if after is not None:
-        raise ValueError("give at= or after=, not both")
-    if not isinstance(at, datetime):
-        raise TypeError(f"at={at!r} must be a datetime; for a delay use after=")
-    if at.utcoffset() is None:
-        raise ValueError(f"at={at} is naive; give it a time zone, as in datetime.now(UTC)")
-    if not 1970 < at.year < 9999:
-        raise ValueError(f"at={at} must be in the years 1971 to 9998")
-    return at.timestamp(), 0
+    def _check_page(self, limit: int, offset: int) -> None:
+        with naming_task(self.name):
+            check_count("limit", limit, least=0)
+            check_count("offset", offset, least=0)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import weakref
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import click
 import flask
 
-from ._middleware import SchedulerMiddleware, Trigger
 from ._scheduler import Scheduler
+from ._wsgi import SchedulerMiddleware, Trigger
 from .admin import AdminApp, HealthApp
 
 if TYPE_CHECKING:
     from .admin._page import Authorize
 
 __all__ = ["Piggycron"]
+
+
+class _LatestApp:
+    app: flask.Flask
+
+    def flask_context(self) -> AbstractContextManager[object]:
+        return self.app.app_context()
+
+
+_contexts: weakref.WeakKeyDictionary[Scheduler, _LatestApp] = weakref.WeakKeyDictionary()
 
 
 class Piggycron:
@@ -43,7 +55,10 @@ class Piggycron:
     def init_app(self, app: flask.Flask) -> None:
         """Tasks get the context of the app that this was last called with."""
         app.extensions["piggycron"] = self
-        self.scheduler._runner.contexts["flask"] = app.app_context
+        context = _contexts.setdefault(self.scheduler, _LatestApp())
+        context.app = app
+        self.scheduler.add_context(context.flask_context)
+        self.scheduler.dispatcher.site.flask_apps.add(app)
         app.wsgi_app = SchedulerMiddleware(  # type: ignore[method-assign]
             app.wsgi_app, self.scheduler, trigger=self._trigger, timer=self._timer
         )
@@ -53,7 +68,7 @@ class Piggycron:
         if (admin := self._admin) is not None:
 
             def page() -> object:
-                return admin._respond(flask.request)
+                return admin.respond(flask.request)
 
             app.add_url_rule(self._admin_url, "piggycron", page, methods=["GET", "POST"])  # type: ignore[arg-type]
             if "csrf" in app.extensions:  # Flask-WTF; the page checks a token of its own
@@ -65,6 +80,6 @@ class Piggycron:
         @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
         def command(arguments: tuple[str, ...]) -> None:
             """See and steer scheduled tasks."""
-            from ._cli import run_for
+            from ._cli.commands import run_for
 
             run_for(self.scheduler, arguments, "flask piggycron")

@@ -1,194 +1,261 @@
-"""The default store: a folder with one SQLite file, and a file for each lock."""
+"""The default store: a folder with one SQLite file, and a file for each lock.
+
+SQLite's own locks vanish when any code in the process closes the file, as a backup of the site's
+folder does. So every transaction also holds a file lock of ours.
+"""
 
 from __future__ import annotations
 
-import _thread
-import atexit
 import os
-import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, ClassVar
 
-from . import DATABASE_FILE
-from .connection import Busy, Connection, NoTables, StoreError
+from .._system.locks import FileLock, ForkGuard, signer
+from .connection import (
+    Access,
+    Busy,
+    Connection,
+    Full,
+    NoTables,
+    Room,
+    StoreError,
+    placeholders,
+)
+from .folder import DATABASE_FILE, add_guards, lock_path, make_file, make_folder
 
 _PAGE = 4096
 _RESERVE_PAGES = 64
+_RESERVE = _RESERVE_PAGES * _PAGE
+_LONGEST_COURTESY = 0.02
+"""How long background work lets others go first."""
+_ERRORS = {
+    "SQLITE_BUSY": Busy,
+    "SQLITE_FULL": Full,
+    "SQLITE_IOERR_WRITE": Full,  # a quota
+    "SQLITE_CANTOPEN": Full,  # no inode for the journal
+}
 
-# A child forked during a transaction would believe for ever that the file is locked, so forks
-# wait for this. gevent leaves this kind of lock alone, and nothing sleeps while holding it.
-_in_use: Any = _thread.RLock()
-
-# Connecting costs half as much as a commit, so schedule() leaves its connection for the next call.
-_spare: list[SQLite] = []
-
-
-def _close_spare() -> None:
-    with _in_use:
-        while _spare:
-            _spare.pop().close()
-
-
-atexit.register(_close_spare)
-os.register_at_fork(before=_close_spare)
-os.register_at_fork(
-    before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use._at_fork_reinit
-)
-
-
-def take_spare(folder: str) -> SQLite | None:
-    with _in_use, suppress(OSError):
-        if _spare and _spare[0].label == folder and _spare[0].is_current():
-            return _spare.pop()
-    return None
+# A child forked during a transaction would believe for ever that the file is locked.
+_guard = ForkGuard()
 
 
 class SQLite(Connection):
-    types: ClassVar = {"key": "TEXT", "text": "TEXT", "time": "REAL"}
+    types: ClassVar = {"word": "TEXT", "key": "TEXT", "text": "TEXT", "time": "REAL"}
     table_options = "WITHOUT ROWID"
 
-    def __init__(self, folder: str, *, create: bool, patience: float, durable: bool) -> None:
+    def __init__(self, folder: str, *, durable: bool) -> None:
         self.label = folder
         self._path = os.path.join(folder, DATABASE_FILE)
-        self._pid = os.getpid()
-        self._free_pages = 0  # followed once make_room has seen a reserve
-        self._patience = patience
-        # No WAL, which is unsafe on network storage. A kept journal needs no new disk space.
-        self._settings = ["journal_mode = PERSIST", f"synchronous = {'FULL' if durable else 'OFF'}"]
+        self._turn_path = f"{self._path}-turn"
+        self._queue_path = f"{self._path}-queue"
+        self._durable = durable
+        self._db: Any = None
+        self._opened_as: tuple[int, int | None] | None = None  # the process and the inode
+        self._close: Any = None
+
+    @contextmanager
+    def transaction(self, access: Access) -> Iterator[None]:
+        with self._turn(access, "BEGIN EXCLUSIVE" if access.write else "BEGIN"):
+            yield
+            if access.write and access.room:
+                self._keep_reserve(access.room)
+            self.execute("COMMIT")
+
+    def changing_tables(self, access: Access) -> AbstractContextManager[None]:
+        return self.transaction(access._replace(room=Room.NONE))
+
+    @contextmanager
+    def _turn(self, access: Access, begin: str | None) -> Iterator[None]:
+        """Have the file to ourselves, with a connection to it."""
+        began = time.monotonic()
+        while True:
+            lock = self._wait_for_lock(access, began)
+            try:
+                with _guard.lock:
+                    try:
+                        if self._begin(access, begin, began, exists=lock is not None):
+                            yield
+                            return
+                    except BaseException as error:
+                        if not isinstance(error, NoTables):
+                            self.close()  # which also rolls back
+                        raise
+                    finally:
+                        if self._db is not None and self._db.in_transaction:
+                            self.execute("ROLLBACK")
+            finally:
+                if lock is not None:
+                    lock.release()
+            time.sleep(0.002)
+
+    def _wait_for_lock(self, access: Access, began: float) -> FileLock | None:
+        """None if there is no store, and only reading was asked for."""
+        # So that asking for the status leaves no store behind.
+        if not access.write and not os.path.exists(self._path):
+            return None
+        queued = None
         try:
-            self._inode = self._find_file(create)
-            with _in_use:
-                self._db = sqlite3.connect(
-                    self._path if self._inode else ":memory:",
-                    timeout=0,
-                    isolation_level=None,
-                    check_same_thread=False,
-                )
+            while True:
+                waited = time.monotonic() - began
+                # Whoever holds the queue's lock goes next, or a busy worker would keep the turn.
+                polite = access.background and waited < _LONGEST_COURTESY
+                if not (polite and self._is_queued()) and (lock := self._lock(self._turn_path)):
+                    lock.sign()
+                    return lock
+                if waited > access.patience:
+                    raise self.failure(
+                        f"process {signer(self._turn_path)} has kept it locked for "
+                        f"{access.patience:g} s. If that process is frozen, restart the site",
+                        Busy,
+                    )
+                queued = queued or (None if polite else self._lock(self._queue_path))
+                time.sleep(min(0.01, (0.0005 if polite else 0.00002) + waited / 20))
+        except OSError as error:
+            raise self.failure(f"cannot lock it, so nothing runs: {error}") from None
+        finally:
+            if queued is not None:
+                queued.release()
+
+    def _is_queued(self) -> bool:
+        if lock := self._lock(self._queue_path):
+            lock.release()
+        return lock is None
+
+    def _lock(self, path: str) -> FileLock | None:
+        try:
+            return FileLock.try_acquire(path)
+        except FileNotFoundError:
+            make_folder(self.label)
+            make_file(path)
+        return FileLock.try_acquire(path)
+
+    def _begin(self, access: Access, begin: str | None, began: float, *, exists: bool) -> bool:
+        """False if another program, which knows only SQLite's locks, is in the way."""
+        try:
+            self._connect(exists)
+            if exists and access.write:
+                self._keep_journal(access.room)
+            if begin:
+                self.execute(begin)
+            if not access.write:
+                self.execute("PRAGMA user_version")  # takes the read lock now
+        except Busy:
+            if time.monotonic() - began > access.patience:
+                raise
+            return False
         except (OSError, sqlite3.Error) as error:
             raise self.failure(error) from None
+        return True
 
-    def _find_file(self, create: bool) -> int | None:
-        with suppress(FileNotFoundError):
-            return os.stat(self._path).st_ino
-        if not create:  # so that asking for the status as root leaves no root-owned store
-            return None
-        os.makedirs(self.label, mode=0o700, exist_ok=True)
-        with _in_use:  # closing any descriptor drops this whole process's locks on the file
-            self._touch(self._path)
-        return os.stat(self._path).st_ino
-
-    def is_current(self) -> bool:
-        return (self._pid, self._inode) == (os.getpid(), os.stat(self._path).st_ino)
-
-    def _touch(self, path: str) -> None:
-        with suppress(FileExistsError):
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-            if os.geteuid() == 0:  # root's command line must not lock the site out
-                owner = os.stat(self.label)
-                os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+    def _connect(self, exists: bool) -> None:
+        if exists and not os.path.exists(self._path):
+            make_file(self._path)
+        identity = os.getpid(), os.stat(self._path).st_ino if exists else None
+        if identity == self._opened_as:
+            return
+        self.close()
+        if exists:
+            add_guards(self.label)
+            make_file(self._queue_path)
+        self._db = sqlite3.connect(
+            self._path if exists else ":memory:",
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        self._close = weakref.finalize(self, self._db.close)
+        self._close.atexit = False  # runs that stop at exit still have to be recorded
+        # No WAL, which is unsafe on network storage. A kept journal needs no new disk space.
+        self.execute("PRAGMA journal_mode = PERSIST")
+        self.execute(f"PRAGMA journal_size_limit = {2 * _RESERVE}")
+        self.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'OFF'}")
+        self.execute("PRAGMA secure_delete = OFF")  # wiping freed pages would take journal space
+        if not self._pragma("page_count"):
+            self.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self._opened_as, self.exists = identity, exists
 
     def execute(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
         try:
-            return self._db.execute(sql, values).fetchall()
+            rows: list[Any] = self._db.execute(sql, values).fetchall()
         except sqlite3.Error as error:
-            name = getattr(error, "sqlite_errorname", "")
-            kind = Busy if name.startswith("SQLITE_BUSY") else StoreError
-            kind = NoTables if str(error) == "no such table: piggycron_site" else kind
-            raise self.failure(error, kind) from None
+            raise self._translate(error) from None
+        return rows
 
-    @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[None]:
-        # SQLite's own waiting backs off to 100 ms, and so starves beside a busy writer.
-        deadline = time.monotonic() + self._patience
-        while True:
-            with _in_use:
-                try:
-                    if self._begin(write, deadline):
-                        yield
-                        if self._free_pages:
-                            self._free_pages = self._count_free_pages()
-                        self.execute("COMMIT")
-                        return
-                finally:
-                    if self._db.in_transaction:
-                        self.execute("ROLLBACK")
-            time.sleep(0.0005 + os.urandom(1)[0] / 100_000)
-
-    def _begin(self, write: bool, deadline: float) -> bool:
+    def insert_many(self, into: str, rows: Iterable[Sequence[object]]) -> None:
         try:
-            if self._inode and not self.is_current():
-                raise self.failure("its file was replaced")
-            while self._settings:
-                self.execute(f"PRAGMA {self._settings[0]}")
-                del self._settings[0]
-            self.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
-            if not write:
-                self.execute("PRAGMA user_version")  # takes the read lock now
-        except OSError as error:
-            raise self.failure(error) from None
-        except Busy:
-            if time.monotonic() >= deadline:
-                raise
-            return False
-        return True
+            self._db.executemany(placeholders(into), rows)
+        except sqlite3.Error as error:
+            raise self._translate(error) from None
 
-    def creating(self) -> AbstractContextManager[None]:
-        return self.transaction(write=True)
+    def _translate(self, error: sqlite3.Error) -> StoreError:
+        if str(error).startswith("no such table"):
+            return self.failure(error, NoTables)
+        return self.failure(error, _ERRORS.get(getattr(error, "sqlite_errorname", ""), StoreError))
 
-    def _count_free_pages(self) -> int:
-        return int(self.execute("PRAGMA freelist_count")[0][0])
+    def now(self) -> float:
+        return time.time()
 
-    def make_room(self, *, urgent: bool = False) -> None:
-        """Keep free pages in the file and its journal, so that tasks still run on a full disk."""
-        size, least = _RESERVE_PAGES * _PAGE, _RESERVE_PAGES // (8 if urgent else 2)
-        if not self._free_pages:
-            with self.transaction(write=False), suppress(OSError):
-                if os.stat(f"{self._path}-journal").st_size >= size:
-                    self._free_pages = self._count_free_pages()
-        if self._free_pages >= least:
-            return
-        # Writing a large row grows the file; wiping it grows the journal and frees the pages.
-        self.execute("PRAGMA secure_delete = ON")
-        with self.transaction(write=True):
+    def _pragma(self, name: str) -> int:
+        return int(self.execute(f"PRAGMA {name}")[0][0])
+
+    # The reserve: space in the file and its journal, so that tasks still run on a full disk.
+
+    def _keep_reserve(self, room: Room) -> None:
+        if self._pragma("freelist_count") < room:
+            # Freed pages reach the disk only if they are wiped.
+            self.execute("PRAGMA secure_delete = ON")
             self.execute(
-                "REPLACE INTO piggycron_progress VALUES ('', '', '', zeroblob(?))", (size,)
+                "REPLACE INTO piggycron_progress VALUES ('', '', '', zeroblob(?))", (_RESERVE,)
             )
-        with self.transaction(write=True):
             self.execute("DELETE FROM piggycron_progress WHERE job = ''")
+            self.execute("PRAGMA secure_delete = OFF")
 
-    def _lock_file(self, name: str) -> str:
-        import hashlib
+    def _keep_journal(self, room: Room) -> None:
+        path = f"{self._path}-journal"
+        with suppress(OSError):
+            if room == Room.PLENTY and (missing := _RESERVE - os.stat(path).st_size) > 0:
+                with open(path, "ab", buffering=0) as journal:
+                    journal.write(bytes(missing))
 
-        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
-        path = os.path.join(self.label, f"{re.sub(r'[^a-zA-Z0-9]+', '-', name)[:40]}-{digest}.lock")
-        self._touch(path)
-        return path
+    def can_shrink(self) -> bool:
+        return self._pragma("freelist_count") > 4 * _RESERVE_PAGES
+
+    def shrink(self, access: Access) -> None:
+        while True:
+            with self._turn(access, None):
+                if not self.can_shrink():
+                    return
+                if self._pragma("auto_vacuum"):
+                    spare = self._pragma("freelist_count") - _RESERVE_PAGES
+                    self._script(f"PRAGMA incremental_vacuum({min(spare, 2000)})")
+                else:  # a file from format 1 is rewritten once
+                    self._script("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+                    self.execute("BEGIN EXCLUSIVE")
+                    self._keep_reserve(Room.PLENTY)
+                    self.execute("COMMIT")
+
+    def _script(self, sql: str) -> None:
+        try:
+            self._db.executescript(sql)
+        except sqlite3.Error as error:
+            raise self._translate(error) from None
 
     def prepare_lock(self, name: str) -> None:
         with suppress(OSError):
-            self._lock_file(name)
+            make_file(lock_path(self.label, name))
 
-    def try_lock(self, name: str) -> Callable[[], None] | None:
-        import filelock
-
+    def try_lock(self, name: str) -> FileLock | None:
         try:
-            # preserve_lock_file also rules out marker files, which would outlive their holder.
-            lock = filelock.FileLock(self._lock_file(name), blocking=False, preserve_lock_file=True)
-            lock.acquire()
-        except filelock.Timeout:
-            return None
+            return self._lock(lock_path(self.label, name))
         except OSError as error:
             raise self.failure(f"cannot lock {name!r}, so nothing runs: {error}") from None
-        return lock.release
 
     def close(self) -> None:
-        with _in_use:
-            self._db.close()
-
-    def put_aside(self) -> None:
-        with _in_use:
-            _close_spare()
-            _spare.append(self)
+        with _guard.lock:
+            if self._close is not None:
+                self._close()
+            self._db = self._opened_as = self._close = None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .._middleware import SchedulerMiddleware
 from .._scheduler import Scheduler
 from .._store import StoreError
+from .._wsgi import SchedulerMiddleware
 
 if TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIEnvironment
@@ -38,11 +38,13 @@ class HealthApp:
 
     def _is_healthy(self) -> bool:
         try:
-            store = self._scheduler._runner.store
+            store = self._scheduler.dispatcher.site.store
             # Proves that it can be written and locked, and changes nothing.
-            with store.session(patience=3) as db, db.locks("health"), db.transaction(write=True):
-                pass
-            return all(status.healthy for status in self._scheduler.status())
+            with store.connection.kept_open():
+                with store.write(patience=3):
+                    pass
+                with store.locks("health"):
+                    return all(status.healthy for status in self._scheduler.status())
         except StoreError as error:
-            self._scheduler._dispatcher.complain("store", str(error))
+            self._scheduler.dispatcher.complaints.complain("store", str(error))
             return False

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import hmac
-import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from .._middleware import SchedulerMiddleware
+from .._model.spec import check_function
 from .._scheduler import Scheduler
-from .._spec import check_plain_function
-from .._store import StoreError
+from .._store import Room, StoreError
+from .._system.log import logger
+from .._wsgi import SchedulerMiddleware
 
 if TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIEnvironment
 
     from werkzeug.wrappers import Request, Response
-
-log = logging.getLogger("piggycron")
 
 Authorize = Callable[["Request"], object]
 
@@ -38,7 +36,7 @@ class AdminApp:
     """
 
     def __init__(self, scheduler: Scheduler, *, authorize: Authorize) -> None:
-        check_plain_function("authorize", authorize)
+        check_function("authorize", authorize)
         self._scheduler = scheduler
         self._authorize = authorize
         self._waking = SchedulerMiddleware(self._answer, scheduler)
@@ -51,9 +49,9 @@ class AdminApp:
 
         request = Request(environ, populate_request=False)
         request.max_content_length = 100_000
-        return self._respond(request)(environ, start_response)
+        return self.respond(request)(environ, start_response)
 
-    def _respond(self, request: Request) -> Response:
+    def respond(self, request: Request) -> Response:
         from werkzeug.exceptions import HTTPException
         from werkzeug.wrappers import Response
 
@@ -64,17 +62,19 @@ class AdminApp:
         except HTTPException as refusal:
             verdict = Response.force_type(refusal.get_response(), request.environ)
         except Exception:
-            log.exception("authorize failed, so the request is refused")
+            logger().exception("authorize failed, so the request is refused")
             verdict = False
         if isinstance(verdict, Response):
             response = verdict
         elif verdict is not True:
             if verdict:
-                log.error("authorize must return True to let a request in, not %r", type(verdict))
+                logger().error(
+                    "authorize must return True to let a request in, not %r", type(verdict)
+                )
             response = message(403, "Not allowed", "Log in to the site first.")
         else:
             try:
-                with self._scheduler._runner.store.session() as db:
+                with self._scheduler.dispatcher.site.store.write(room=Room.NONE) as db:
                     site = db.site
                 if request.method == "POST" and not _is_our_form(request, site.secret):
                     response = message(403, "Not done", "Reload the admin page and try again.")

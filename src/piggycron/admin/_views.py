@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections import Counter
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
@@ -12,10 +13,11 @@ from werkzeug.exceptions import BadRequest, Conflict, MethodNotAllowed, NotFound
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
-from .._durations import describe_duration, describe_moment
-from .._records import RunRecord, moment
+from .._doctor import STARVED_FIX, is_starved
+from .._model.durations import describe_duration, describe_moment
+from .._model.records import RunRecord, moment
+from .._model.rows import SiteRow
 from .._scheduler import Scheduler
-from .._store.rows import SiteRow
 from .._task import Task
 
 _PAGE_SIZE = 50
@@ -40,7 +42,9 @@ _templates.filters.update(
     relative=describe_moment,
     duration=lambda seconds: "-" if seconds is None else describe_duration(seconds, parts=2),
     thousands="{:,}".format,
-    arguments=lambda kwargs: json.dumps(kwargs, ensure_ascii=False)[:300] if kwargs else "",
+    arguments=lambda kwargs: (
+        json.dumps(kwargs, ensure_ascii=False, default=str)[:300] if kwargs else ""
+    ),
     # Browsers rewrite the line breaks in form fields.
     verbatim=quote,
 )
@@ -72,17 +76,24 @@ class Views:
 
     def _task(self, name: str) -> Task[..., Any]:
         try:
-            return self._scheduler._find(name)
+            return self._scheduler.find(name)
         except LookupError as error:
             raise NotFound(str(error)) from None
+
+    def _why_not_runnable(self, name: str) -> str | None:
+        return self._scheduler.dispatcher.site.spec(name).why_not_runnable()
 
     def _show(self, template: str, total: int, **values: Any) -> Response:
         return _render(
             template,
             site=self._site,
             looked_at=moment(self._site.looked_at),
+            made_at=moment(self._site.created_at),
+            enabled=self._scheduler.enabled,
+            is_starved=is_starved(self._site, time.time()),
+            starved_fix=STARVED_FIX,
             notice=_NOTICES.get(self._request.args.get("done", "")),
-            runnable=lambda name: self._scheduler._why_not_runnable(name) is None,
+            runnable=lambda name: self._why_not_runnable(name) is None,
             page=self._page,
             pages=-(-total // _PAGE_SIZE),
             **values,
@@ -92,8 +103,11 @@ class Views:
         statuses = self._scheduler.status()
         statuses.sort(key=lambda status: (status.orphan, status.healthy and not status.failed_jobs))
         shown = statuses[self._offset : self._offset + _PAGE_SIZE]
-        with self._scheduler._runner.store.reading() as db:
-            runs = {s.name: list(map(RunRecord.of, db.runs(s.name, _PICTURED_RUNS))) for s in shown}
+        with self._scheduler.dispatcher.site.store.read() as db:
+            runs = {
+                s.name: list(map(RunRecord.of, db.finished_runs(s.name, _PICTURED_RUNS)))
+                for s in shown
+            }
         totals: Counter[str] = Counter()
         for status in statuses:
             totals.update(
@@ -120,11 +134,11 @@ class Views:
         if action in ("pause", "resume"):
             getattr(task or self._scheduler, action)()
         elif task is not None and action == "run":
-            if reason := self._scheduler._why_not_runnable(task.name):
+            if reason := self._why_not_runnable(task.name):
                 raise Conflict(reason)
             if task.status().running:
                 raise Conflict("The task is already running.")
-            task._request_run()
+            task.run_now()
         elif task is not None and action in ("retry", "cancel"):
             try:
                 found = getattr(task, action)(unquote(form.get("key", "")))

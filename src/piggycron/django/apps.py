@@ -23,7 +23,7 @@ class PiggycronConfig(AppConfig):
         if not isinstance(import_name, str):
             raise ImproperlyConfigured('set PIGGYCRON_SCHEDULER = "mysite.tasks:scheduler"')
         self.scheduler = load_scheduler(import_name)
-        self.scheduler._runner.contexts["django"] = _clean_connections
+        self.scheduler.add_context(_clean_connections)
 
 
 def site_scheduler() -> Scheduler:

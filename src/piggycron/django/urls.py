@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.views import redirect_to_login
@@ -23,7 +24,11 @@ def admin_page(request: HttpRequest) -> HttpResponse:
         except NoReverseMatch:
             login = str(settings.LOGIN_URL)
         return redirect_to_login(request.get_full_path(), login)
-    is_staff = bool(request.user.is_active and getattr(request.user, "is_staff", False))
+    user: Any = request.user
+    wanted = ["change"] if request.method == "POST" else ["view", "change"]
+    is_allowed = bool(getattr(user, "is_staff", False)) and any(
+        user.has_perm(f"piggycron.{verb}_task") for verb in wanted
+    )
     # Django's middleware may have read the body already.
     form = request.POST.urlencode().encode()
     environ = {
@@ -33,7 +38,7 @@ def admin_page(request: HttpRequest) -> HttpResponse:
         "CONTENT_TYPE": "application/x-www-form-urlencoded",
         "CONTENT_LENGTH": str(len(form)),
     }
-    page = AdminApp(site_scheduler(), authorize=lambda _: is_staff)._respond(Request(environ))
+    page = AdminApp(site_scheduler(), authorize=lambda _: is_allowed).respond(Request(environ))
     return _for_django(page)
 
 

@@ -11,7 +11,8 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from .._text import PathLike, absolute_path, check_count
+from .._model.text import PathLike, absolute_path, check_count
+from .._system.testruns import PRETENDED, is_pretending
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -32,6 +33,8 @@ def backup_sqlite(database: PathLike, *, to: PathLike, keep: int) -> Callable[[]
     def backup_sqlite() -> Path:
         import tempfile
 
+        if is_pretending():
+            return Path(PRETENDED)
         if not source.is_file() or source.stat().st_size == 0:
             raise FileNotFoundError(f"cannot back up {str(source)!r}: it is missing or empty")
         # The checksum keeps apart two databases of one name that share the folder.

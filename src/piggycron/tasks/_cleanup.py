@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import inspect
 import os
 import sys
 import time
@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Literal
 
-from .._durations import Duration, parse_duration
-from .._run import current_run
-from .._spec import check_plain_function
+from .._model.durations import Duration, parse_duration
+from .._model.spec import check_function
+from .._model.text import PathLike, absolute_path, check_flag
 from .._store import DATABASE_FILE
-from .._text import PathLike, absolute_path, check_flag
+from .._system.log import logger
+from .._system.testruns import PRETENDED, is_pretending
+from .._worker.run import current_run
 from ._globs import compile_exclude, compile_patterns
 from ._sweep import CleanupResult, Rules, Sweep
 
 if TYPE_CHECKING:
     from pathlib import Path
-
-log = logging.getLogger("piggycron")
 
 _LEG_SECONDS = 0.5
 
@@ -43,7 +43,7 @@ def delete_old_files(
     if age_from not in ("arrival", "modified"):
         raise ValueError(f"age_from={age_from!r} must be 'arrival' or 'modified'")
     if keep is not None:
-        check_plain_function("keep", keep)
+        check_function("keep", keep)
     rules = Rules(
         age=parse_duration("older_than", older_than, allow_bare_m=False),
         by_arrival=age_from == "arrival",
@@ -53,20 +53,24 @@ def delete_old_files(
         recursive=check_flag("recursive", recursive),
         dry_run=check_flag("dry_run", dry_run),
     )
-    return Cleanup(root, rules)
+    return Cleanup(root, rules, repr((rules.age, age_from, rules.recursive, rules.dry_run)))
 
 
 class Cleanup:
     __name__ = "delete_old_files"
 
-    def __init__(self, root: str, rules: Rules) -> None:
+    def __init__(self, root: str, rules: Rules, terms: str) -> None:
+        # What was saved under other terms, such as that a folder was old, counts for nothing.
+        self._step_name = f"sweep {root} {terms}"
         self._root = root
         self._rules = rules
 
     def __call__(self) -> CleanupResult:
+        if is_pretending():
+            return CleanupResult(dry_run=True, note=PRETENDED)
         *_, result = self.legs()
         if result.errors:
-            log.warning("cleanup of %r: %s", self._root, result)
+            logger().warning("cleanup of %r: %s", self._root, result)
         return result
 
     def legs(self, on_delete: Callable[[str], object] | None = None) -> Iterator[CleanupResult]:
@@ -83,7 +87,7 @@ class Cleanup:
                 if run is None:
                     sweep.advance(_LEG_SECONDS)
                 else:
-                    sweep.adopt(run.step(f"sweep {self._root}", _leg_of_run, sweep))
+                    sweep.adopt(run.step(self._step_name, _leg_of_run, sweep))
                 yield sweep.result
 
 
@@ -123,9 +127,8 @@ def holds(folder: str, *paths: str) -> bool:
 def _code_folders(*roots: str) -> set[str]:
     # Servers load a site's first file in ways that leave it out of sys.modules.
     files = []
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
+    frame = inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
         files.append(frame.f_globals.get("__file__"))
     for module in list(sys.modules.values()):
         if type(module) is type(sys):

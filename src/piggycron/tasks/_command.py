@@ -6,9 +6,10 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from .. import _hosts
-from .._durations import Duration, describe_duration, parse_duration
-from .._text import PathLike, absolute_path
+from .._model.durations import Duration, describe_duration, parse_duration
+from .._model.text import PathLike, absolute_path
+from .._system import processes
+from .._system.testruns import PRETENDED, is_pretending
 
 # Leads the command's process group, and kills it when our end of the pipe closes. So a command
 # cannot outlive a killed worker and overlap the next run. No user text reaches this shell.
@@ -35,6 +36,8 @@ def run_command(
         arguments[0] = absolute_path("argv[0]", arguments[0])
 
     def run_command() -> str:
+        if is_pretending():
+            return PRETENDED
         code, tail = _run(arguments, folder, seconds)
         output = tail.decode(errors="replace").strip()
         if code is None:
@@ -53,13 +56,13 @@ def _run(arguments: list[str], cwd: str | None, seconds: float) -> tuple[int | N
     import signal
     from subprocess import DEVNULL, PIPE, STDOUT
 
-    from .._pipes import read_tail
+    from .._system.pipes import read_tail
 
     deadline = time.monotonic() + seconds
     quiet = {"stdout": DEVNULL, "stderr": DEVNULL}
     with (
-        _hosts.popen(_WATCHDOG, stdin=PIPE, process_group=0, **quiet) as watchdog,
-        _hosts.popen(
+        processes.popen(_WATCHDOG, stdin=PIPE, process_group=0, **quiet) as watchdog,
+        processes.popen(
             arguments,
             stdin=DEVNULL,
             stdout=PIPE,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._durations import Duration, parse_duration
+from .._model.durations import Duration, parse_duration
+from .._system.testruns import PRETENDED, is_pretending
 
 
 def ping(url: str, *, timeout: Duration = "10s") -> Callable[[], str]:
@@ -20,6 +21,8 @@ def ping(url: str, *, timeout: Duration = "10s") -> Callable[[], str]:
     def ping() -> str:
         from ._http import get_status
 
+        if is_pretending():
+            return PRETENDED
         status = get_status(parts, seconds)
         if not 200 <= status < 300:
             hint = "; use the URL that it redirects to" if 300 <= status < 400 else ""

@@ -13,7 +13,7 @@ from itertools import islice
 from posix import close  # gevent patches os.close to put it off, which a long sweep cannot afford
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._spec import check_ran
+from .._model.spec import check_ran
 from .._store import DATABASE_FILE
 from ._globs import Matcher
 
@@ -45,8 +45,11 @@ class CleanupResult:
     arrived_lately: int = 0
     errors: int = 0
     first_errors: list[str] = field(default_factory=list)
+    note: str = ""
 
     def __str__(self) -> str:
+        if self.note:
+            return self.note
         verb = "would delete" if self.dry_run else "deleted"
         text = f"{verb} {_count(self.deleted, 'file')} ({_size(self.bytes_freed)})"
         if self.folders_removed:
@@ -137,11 +140,17 @@ class Sweep:
         self._open.append(_Folder(descriptor, (), was_old=False))
         # If the listing has changed meanwhile, a few entries wait for the next sweep.
         for name, was_old, seen, gone in self._way_back:
-            if name and not self._enter(self._open[-1], name[0]):
+            parent = self._open[-1]
+            # The way back was open under the rules of its day, and may be closed under today's.
+            if name and not (self._may_enter(parent, name[0]) and self._enter(parent, name[0])):
                 break
             folder = self._open[-1]
             folder.was_old, folder.seen, folder.gone = was_old, seen, gone
             deque(islice(folder.entries, seen if self._rules.dry_run else seen - gone), maxlen=0)
+
+    def _may_enter(self, parent: _Folder, name: str) -> bool:
+        excluded = self._rules.excluded
+        return self._rules.recursive and not (excluded and excluded(parent.names, name))
 
     def _sweep_batch(self, folder: _Folder) -> None:
         rules, cutoff, seen = self._rules, self._cutoff, 0

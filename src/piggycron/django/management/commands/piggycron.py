@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import redirect_stdout
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from ...._cli import run_for
+from ...._cli.commands import run_for
 from ...apps import site_scheduler
 
 
@@ -28,7 +29,7 @@ class Command(BaseCommand):
         ours.add_argument("--pythonpath")
         arguments = ours.parse_known_args(args)[1]
         try:
-            with redirect_stdout(self.stdout._out):  # call_command(..., stdout=)
+            with redirect_stdout(options.get("stdout") or sys.stdout):  # from call_command()
                 run_for(site_scheduler(), arguments or ["--help"], "manage.py piggycron")
         except SystemExit as exit:
             if exit.code:

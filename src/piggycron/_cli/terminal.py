@@ -1,0 +1,98 @@
+"""Tables and JSON for the command line."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import click
+
+from .._model.durations import describe_duration, describe_moment
+from .._model.records import Job, RunRecord, TaskStatus
+from .._model.states import FAILURES
+from .._model.text import printable
+
+_COLOURS = {
+    **dict.fromkeys((*FAILURES, "failing", "stuck", "overdue", "error"), "red"),
+    **dict.fromkeys(("paused", "stopped", "expired", "orphan", "warning"), "yellow"),
+    **dict.fromkeys(("ok", "running"), "green"),
+}
+
+
+def echo_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, default=_plain))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return {**vars(value), "state": value.state} if isinstance(value, TaskStatus) else vars(value)
+
+
+def echo_table(headings: str, rows: Iterable[Sequence[str]], empty: str) -> None:
+    table = [headings.split(","), *([printable(cell) for cell in row] for row in rows)]
+    if len(table) == 1:
+        click.echo(empty)
+        return
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = (
+        "  ".join(
+            (click.style(cell, fg=_COLOURS[cell]) if cell in _COLOURS else cell)
+            + " " * (width - len(cell))
+            for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in table
+    )
+    click.echo("\n".join(lines))
+
+
+def echo_statuses(statuses: Iterable[TaskStatus]) -> None:
+    def notes(status: TaskStatus) -> Iterable[str]:
+        if status.progress:
+            yield status.progress
+        if status.waiting_jobs:
+            yield f"{status.waiting_jobs:,} waiting"
+        if status.failed_jobs:
+            yield f"{status.failed_jobs:,} failed"
+
+    rows = (
+        (
+            *(s.name, s.schedule, s.state, describe_moment(s.last_started)),
+            *(
+                s.last_outcome or "-",
+                describe_moment(None if s.running else s.next_due),
+                ", ".join(notes(s)),
+            ),
+        )
+        for s in statuses
+    )
+    echo_table("TASK,SCHEDULE,STATE,LAST RUN,OUTCOME,NEXT DUE,JOBS", rows, "No tasks are declared.")
+
+
+def echo_runs(runs: Iterable[RunRecord]) -> None:
+    rows = (
+        (
+            *(run.task, describe_moment(run.started)),
+            "-" if run.duration is None else describe_duration(run.duration, parts=2),
+            *(run.outcome, run.trigger, run.key or "-", run.summary),
+        )
+        for run in runs
+    )
+    echo_table("TASK,STARTED,TOOK,OUTCOME,TRIGGER,JOB,RESULT", rows, "No runs yet.")
+
+
+def echo_jobs(jobs: Iterable[Job]) -> None:
+    rows = (
+        (
+            *(job.task, job.key, describe_moment(job.due_at) if job.due_at else "failed"),
+            *(json.dumps(job.kwargs, ensure_ascii=False, default=str)[:60], job.error or ""),
+        )
+        for job in jobs
+    )
+    echo_table("TASK,KEY,DUE,ARGUMENTS,ERROR", rows, "No one-off jobs.")
+
+
+def echo_detail(run: RunRecord) -> None:
+    click.echo(f"\n{run.task}, {describe_moment(run.started)}: {run.outcome}")
+    click.echo("\n".join(f"  {printable(line)}" for line in run.detail.splitlines()))

@@ -1,0 +1,1 @@
+"""Records, states, transitions and parsers. Nothing here touches the store."""

@@ -1,0 +1,136 @@
+"""Every change of a job's or a schedule's state, as a function of what happened and the time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .rows import JobRow, RunRow, ScheduleRow
+from .schedules import Cron, Every, Rule
+from .spec import TaskSpec
+from .states import JobState, Outcome, Wait
+
+MOST_IDLE_KILLS = 3
+_LONGEST_BACK_OFF = 6 * 3600
+
+
+class Ending(NamedTuple):
+    """How a run ended."""
+
+    outcome: Outcome
+    detail: str
+    duration: float | None = None
+    result: str | None = None
+    error: BaseException | None = None
+    progress: str | None = None
+    log: str | None = None
+    wait: Wait = Wait.RESUME
+    delay: float = 0.0
+    until: float | None = None
+    """For a run that is deferred: what its job waits for, and for how long or until when."""
+    began: bool = True
+    """False if the function was never called, so that its job is not to blame."""
+    doubt: str | None = None
+    """Why work that the function finished may be lost."""
+
+
+def start(job: JobRow, number: int, now: float) -> JobRow:
+    begun_at = now if job.begun_at is None else job.begun_at
+    return job._replace(state=JobState.RUNNING, run=number, begun_at=begun_at, started_at=now)
+
+
+def has_expired(job: JobRow, spec: TaskSpec, now: float) -> bool:
+    """A job that started in time may finish, however long it takes."""
+    is_late = spec.expires is not None and now - job.slot > spec.expires
+    return is_late and job.wait in (Wait.START, Wait.RETRY)
+
+
+def settle(
+    job: JobRow, run: RunRow, ending: Ending, spec: TaskSpec, now: float, next_slot: float | None
+) -> JobRow:
+    """What a job becomes when its run ends. `next_slot` is that of the schedule it belongs to."""
+    outcome = ending.outcome
+    if outcome == Outcome.OK:
+        return job._replace(
+            state=JobState.DONE,
+            ended_at=now,
+            progress=ending.progress,
+            result=ending.result,
+            error=None,
+            error_type=None,
+        )
+    job = job._replace(
+        ended_at=now,
+        progress=ending.progress or run.progress or job.progress,
+        progressed_at=run.progressed_at or job.progressed_at,
+        idle_kills=0 if run.progressed_at else job.idle_kills + (outcome == Outcome.INTERRUPTED),
+    )
+    if job.cancel_asked or outcome == Outcome.CANCELLED:
+        return job._replace(state=JobState.CANCELLED)
+    if outcome == Outcome.EXPIRED:
+        if job.failures:
+            return job._replace(state=JobState.FAILED)
+        return job._replace(state=JobState.CANCELLED, error=ending.detail)
+    if not ending.began:
+        return _wait(job, job.wait, now + spec.retry_delay)
+    if outcome == Outcome.DEFERRED:
+        return _wait(job, ending.wait, ending.until or now + ending.delay)
+    if outcome == Outcome.STOPPED or (
+        outcome == Outcome.INTERRUPTED and job.resumable and job.idle_kills < MOST_IDLE_KILLS
+    ):
+        return _wait(job, Wait.RESUME, min(job.due_at, now))  # it keeps its place in the queue
+    return _fail(job, ending, spec, now, next_slot)
+
+
+def _wait(job: JobRow, wait: Wait, due_at: float) -> JobRow:
+    return job._replace(state=JobState.WAITING, wait=wait, due_at=due_at)
+
+
+def _fail(
+    job: JobRow, ending: Ending, spec: TaskSpec, now: float, next_slot: float | None
+) -> JobRow:
+    kind = type(ending.error)
+    error_type = None if ending.error is None else f"{kind.__module__}.{kind.__qualname__}"
+    job = job._replace(failures=job.failures + 1, error=ending.detail, error_type=error_type)
+    if job.replaced:
+        return job._replace(state=JobState.CANCELLED)
+    delay = spec.retry_delay * 2 ** min(job.failures - 1, 40)
+    retry_at = now + min(delay, max(spec.retry_delay, _LONGEST_BACK_OFF))
+    comes_first = next_slot is None or retry_at < next_slot
+    if job.failures <= spec.retries and spec.may_retry(ending.error) and comes_first:
+        return _wait(job, Wait.RETRY, retry_at)
+    return job._replace(state=JobState.FAILED)
+
+
+def retry_by_hand(job: JobRow, now: float) -> JobRow:
+    slot = job.slot if job.is_slot else now
+    job = job._replace(slot=slot, failures=0, idle_kills=0, error=None, error_type=None)
+    return _wait(job, Wait.MANUAL_RETRY, now)
+
+
+def plan(schedule: ScheduleRow, next_slot: float, planned_at: float) -> ScheduleRow:
+    return schedule._replace(next_slot=next_slot, due_at=next_slot, planned_at=planned_at)
+
+
+def change_rule(schedule: ScheduleRow, rule: Rule, now: float) -> ScheduleRow:
+    """An interval counts from the last slot taken. A cron time waits for its own slot."""
+    planned_at = min(schedule.planned_at, now)
+    next_slot = rule.adopt(due_at(schedule, now), planned_at, now)
+    return plan(schedule, next_slot, planned_at)._replace(rule=rule.text)
+
+
+def due_at(schedule: ScheduleRow, now: float) -> float:
+    """Once a clock that went back has returned, the plan holds again."""
+    return schedule.next_slot if now >= schedule.planned_at else schedule.due_at
+
+
+def slot_to_take(schedule: ScheduleRow, rule: Rule, spec: TaskSpec, now: float) -> float:
+    """Missed slots become one. An interval keeps the first of them, unless that would expire."""
+    due = due_at(schedule, now)
+    return rule.latest(due, now) if spec.expires or isinstance(rule, Cron) else due
+
+
+def after_late_start(schedule: ScheduleRow, rule: Rule, now: float) -> ScheduleRow:
+    """A job that starts or resumes when the next interval is up is not followed at once."""
+    if isinstance(rule, Every) and due_at(schedule, now) <= now:
+        return plan(schedule, rule.next(now - rule.seconds, now), now)
+    return schedule

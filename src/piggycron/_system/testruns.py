@@ -1,0 +1,94 @@
+"""Whether a site's own tests are running in this process, and a scratch folder for each test."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+is_named_run: ContextVar[bool] = ContextVar("piggycron_named_run", default=False)
+"""True during the run of a task that a sandbox's `only=` names."""
+
+PRETENDED = "left out in the sandbox; name its task in only= to run it"
+
+
+def is_pretending() -> bool:
+    """Whether a built-in must touch nothing. That holds in threads that a task starts, too."""
+    return test_run.sandboxes > 0 and not is_named_run.get()
+
+
+class _TestRun:
+    def __init__(self) -> None:
+        self.live = False
+        """The suite has asked for the real thing."""
+        self.pytest_sessions = 0
+        self.sandboxes = 0
+        self._test: object = None
+        self._folder: Any = None
+
+    def is_active(self) -> bool:
+        return not self.live and (self.pytest_sessions > 0 or _under_django() or _under_flask())
+
+    def begin_test(self, test: object) -> None:
+        self._test = test
+        if self._folder is not None:
+            self._folder.cleanup()
+        self._folder = None
+
+    def scratch_folder(self, store: str) -> str:
+        """Where the running test keeps what would have gone into `store`."""
+        import hashlib
+        import tempfile
+
+        if not self.pytest_sessions and (test := _unittest_case()) not in (None, self._test):
+            self.begin_test(test)
+        if self._folder is None:
+            self._folder = tempfile.TemporaryDirectory(
+                prefix="piggycron-test-", ignore_cleanup_errors=True
+            )
+        return os.path.join(self._folder.name, hashlib.sha256(os.fsencode(store)).hexdigest()[:16])
+
+
+test_run = _TestRun()
+
+
+def _under_django() -> bool:
+    if "django.core.management" in sys.modules and sys.argv[1:2] == ["test"]:
+        return True
+    # Django has no public sign that its test environment is set up.
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    return hasattr(state, "saved_data")
+
+
+def _under_flask() -> bool:
+    flask = sys.modules.get("flask")
+    return bool(flask and hasattr(flask, "current_app") and is_testing(flask.current_app or None))
+
+
+def is_testing(flask_app: Any) -> bool:
+    return flask_app is not None and bool(flask_app.testing)
+
+
+def find_flask_app(app: object) -> object:
+    """The Flask app inside a WSGI callable, through the usual kind of middleware."""
+    flask_class = getattr(sys.modules.get("flask"), "Flask", ())
+    for _ in range(20):
+        if app is None or isinstance(app, flask_class):
+            return app
+        inner = (getattr(app, name, None) for name in ("__self__", "app", "application"))
+        app = next((found for found in inner if found is not None), None)
+    return None
+
+
+def _unittest_case() -> object:
+    import inspect
+
+    case_class = getattr(sys.modules.get("unittest"), "TestCase", ())
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "run" and isinstance(frame.f_locals.get("self"), case_class):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None

@@ -1,0 +1,1 @@
+"""Lock, claim, call, record: everything that reads or changes jobs."""

@@ -1,0 +1,155 @@
+"""Call a task's function, and say how that ended."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._model import values
+from .._model.rows import ItemRow, RunRow
+from .._model.spec import ItemsFailed
+from .._model.states import Outcome
+from .._model.text import storable
+from .._model.transitions import Ending
+from .._system.testruns import is_named_run
+from .claims import Claim
+from .control import Control, Stop
+from .errors import as_text, describe_error, is_clean_exit
+from .run import Run, RunParts, active_run
+from .site import Site
+
+_LONGEST_SUMMARY = 1000
+
+
+class CannotStart(Exception):
+    """Raised in place of a task whose process did not start. Its job is not to blame."""
+
+
+class Ended(NamedTuple):
+    """A run whose end is still to be recorded."""
+
+    claim: Claim
+    run: RunRow
+    ending: Ending
+    unsaved: Sequence[ItemRow] = ()
+    undone: Sequence[ItemRow] = ()
+
+
+def call(site: Site, control: Control, claim: Claim) -> Ended:
+    parts = RunParts(control)
+    token = active_run.set(Run(control, parts, claim.last_success))
+    named = is_named_run.set(site.only is not None)
+    try:
+        ending = _Call(control, parts).make(site)
+    finally:
+        active_run.reset(token)
+        is_named_run.reset(named)
+        parts.has_ended = True
+    if ending.error is not None and control.terms.on_error is not None:
+        control.terms.on_error(ending.error)
+    if isinstance(ending.error, Stop):
+        ending = ending._replace(error=None)
+    duration = time.monotonic() - control.began if ending.began else None
+    ending = ending._replace(duration=duration, log=parts.log.close() if parts.log else None)
+    if parts.progress is None:
+        return Ended(claim, control.run, ending)
+    journal = parts.progress.journal
+    progress = journal.text()
+    ending = ending._replace(progress=progress, detail=ending.detail or progress or "")
+    return Ended(claim, control.run, ending, journal.unsaved, journal.undone)
+
+
+class _Call:
+    def __init__(self, control: Control, parts: RunParts) -> None:
+        self._control, self._parts = control, parts
+        self._returned: Ending | None = None
+        self._error: BaseException | None = None
+
+    def make(self, site: Site) -> Ending:
+        try:
+            if site.contexts:
+                with site.in_context():
+                    self._call_function()
+            else:
+                self._call_function()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if self._returned is not None and self._control.stopped is None:
+                doubt = "the function finished, but its context failed and may have lost that work"
+                return self._returned._replace(doubt=f"{doubt}: {describe_error(error)}")
+            if self._control.stopped is None or self._error_is_hidden():
+                self._error, self._control.stopped = error, None
+        return self._ending()
+
+    def _call_function(self) -> None:
+        control = self._control
+        try:
+            self._returned = _success(self._result())
+        except BaseException as error:
+            if is_clean_exit(error):
+                self._returned = Ending(Outcome.OK, "")
+            else:
+                self._error = error  # even if a context swallows it
+        if control.is_forked():  # this child of the task's has no run to record
+            os._exit(_exit_code(self._error))
+        failure = control.stopped or self._error
+        if failure is not None and not self._error_is_hidden():
+            raise failure
+
+    def _result(self) -> object:
+        control, parts = self._control, self._parts
+        assert control.spec.func is not None
+        try:
+            result = control.spec.func(**values.decode(control.job.kwargs))
+            if type(result) not in (type(None), str, int, dict):
+                from .progress import wait_for
+
+                result = wait_for(control, result)
+        finally:
+            for coroutine in parts.unawaited:
+                coroutine.close()
+        if parts.unawaited:
+            raise TypeError("in an async task, step() and each() do nothing unless you await them")
+        return result
+
+    def _error_is_hidden(self) -> bool:
+        """A context such as a transaction must keep the work that the job counts as done."""
+        failure = self._control.stopped or self._error
+        if isinstance(failure, Stop) and failure.outcome in (Outcome.STOPPED, Outcome.DEFERRED):
+            return True
+        journal = self._parts.progress and self._parts.progress.journal
+        has_progress = bool(journal and (journal.has_progressed or journal.unsaved))
+        return has_progress and isinstance(failure, Stop | ItemsFailed)
+
+    def _ending(self) -> Ending:
+        stop, error = self._control.stopped, self._error
+        if stop is not None:
+            cause = stop if stop.outcome == Outcome.TIMEOUT else None
+            wait = {"wait": stop.wait, "delay": stop.delay, "until": stop.until}
+            return Ending(stop.outcome, str(stop), error=cause, **wait)  # type: ignore[arg-type]
+        if isinstance(error, CannotStart):
+            return Ending(Outcome.FAILED, str(error), began=False)
+        if error is not None or self._returned is None:
+            error = error or RuntimeError("its context did not let it run")
+            return Ending(Outcome.FAILED, describe_error(error), error=error)
+        return self._returned
+
+
+def _success(result: object) -> Ending:
+    """Nothing about a result can make a failure of a function that has returned."""
+    if result is None:
+        return Ending(Outcome.OK, "")
+    detail, encoded = "", None
+    with suppress(Exception):
+        detail = storable(as_text(result), _LONGEST_SUMMARY)
+        encoded = values.encode("the result", result)
+    return Ending(Outcome.OK, detail, result=encoded)
+
+
+def _exit_code(failure: BaseException | None) -> int:
+    code = failure.code if isinstance(failure, SystemExit) else failure
+    return code if isinstance(code, int) else int(code is not None)

@@ -1,0 +1,36 @@
+"""A task's errors and results as text. Neither may raise, whatever the task handed us."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+_HERE = os.path.dirname(__file__)
+
+
+def describe_error(error: BaseException) -> str:
+    """The error's gist on the first line, and then its traceback."""
+    with suppress(Exception):
+        import traceback
+
+        report = traceback.TracebackException.from_exception(error)
+        while len(report.stack) > 1 and os.path.dirname(report.stack[0].filename) == _HERE:
+            del report.stack[0]
+        return f"{gist(error)}\n{''.join(report.format()).rstrip()}"
+    return gist(error)
+
+
+def gist(error: BaseException) -> str:
+    return f"{type(error).__name__}: {as_text(error)}".partition("\n")[0].rstrip(": ")
+
+
+def as_text(value: object) -> str:
+    try:
+        return str.__str__(str(value))
+    except (Exception, SystemExit):
+        return f"<a {type(value).__name__} that cannot be shown>"
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    """As a click command ends, or a script's main()."""
+    return isinstance(error, SystemExit) and error.code in (0, None)

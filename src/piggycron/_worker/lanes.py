@@ -1,0 +1,150 @@
+"""A lane is one of a task's locks, with the thread that holds it and runs jobs under it.
+
+One commit ends a lane's run and starts its next. Lanes that get there together share that commit.
+"""
+
+from __future__ import annotations
+
+import _thread
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._model.rows import JobRow, RunRow
+from .._model.spec import TaskSpec
+from .._model.states import JobState, Outcome
+from .._store import Lock, Store
+from .._system import threads
+from . import claims, orders
+from .call import Ended
+from .claims import Claim
+from .journal import write_items
+from .queue import TaskQueue
+from .site import edit_task
+from .terms import RunLost, Terms
+
+_GATHER_SECONDS = 0.001
+
+
+@dataclass(eq=False)
+class Lane:
+    store: Store
+    spec: TaskSpec
+    terms: Terms
+    number: int
+    locks: list[Lock]
+    ended: Ended | None = None
+    wants_job: bool = True
+    claim: Claim | None = None
+    runs: list[RunRow] = field(default_factory=list)
+    alerted: bool = False
+    is_sure: bool = False
+    """Whether we know that no run but ours is recorded as running under this lock."""
+    attempted: Claim | None = None
+    """A claim whose commit may have gone through, though it seemed to fail."""
+
+
+def exchange(lanes: list[Lane]) -> None:
+    """Record what these lanes have ended, and claim a job for each that wants one."""
+    first = lanes[0]
+    try:
+        queue, found = edit_task(first.store, first.spec, lambda queue: _exchange(queue, lanes))
+    except BaseException:
+        for lane in lanes:
+            lane.is_sure = False
+        raise
+    first.runs += queue.finished
+    for lane in lanes:
+        lane.ended, lane.attempted, lane.claim = None, None, found.get(lane.number)
+        lane.is_sure, lane.alerted = True, queue.alerted
+
+
+def _exchange(queue: TaskQueue, lanes: list[Lane]) -> tuple[TaskQueue, dict[int, Claim]]:
+    db, runs_before, found = queue.db, queue.row.runs, {}
+    if endings := [lane.ended for lane in lanes if lane.ended]:
+        jobs = db.jobs_with_ids([ended.run.job for ended in endings])
+        for ended in endings:
+            _record(queue, jobs.get(ended.run.job), ended)
+    for lane in lanes:
+        if not lane.is_sure and not any(lock.lost for lock in lane.locks):
+            if lane.attempted and db.run(*lane.attempted.run[:2]) == lane.attempted.run:
+                found[lane.number] = lane.attempted
+            else:
+                claims.recover(queue, lane.number)
+    wanting = [lane for lane in lanes if lane.wants_job and lane.number not in found]
+    terms = (wanting or lanes)[0].terms
+    if terms.by_hand and wanting:
+        orders.run_now(queue)
+    numbers = [] if queue.alerted and endings else [lane.number for lane in wanting]
+    for lane, claim in zip(wanting, claims.claim(queue, terms, numbers), strict=False):
+        found[lane.number] = lane.attempted = claim
+    if queue.row.runs > runs_before:
+        db.prune_runs(queue.row.name, queue.row.runs, queue.row.runs - runs_before)
+    return queue, found
+
+
+def _record(queue: TaskQueue, job: JobRow | None, ended: Ended) -> None:
+    db, run, ending = queue.db, ended.run, ended.ending
+    if job is None or job.state != JobState.RUNNING or job.run != run.number:
+        _record_late(queue, job, ended)
+        return
+    if ending.outcome != Outcome.OK:
+        fitting = [i for i in ended.unsaved if not db.short_of_room or len(i.value or "") < 1000]
+        write_items(db, fitting, ended.undone)
+        run = run._replace(progressed_at=db.now) if fitting else run
+    if ended.claim.rate_start and (limiter := claims.job_limiter(queue)):
+        limiter.end(db, ended.claim.rate_start, run.started_at, ending.duration or 0)
+    claims.settle(queue, job, run, ending)
+
+
+def _record_late(queue: TaskQueue, job: JobRow | None, ended: Ended) -> None:
+    """The run lost its lock and was taken for interrupted, or its end is recorded already."""
+    run = queue.db.run(*ended.run[:2])
+    if run is None and ended.run.number <= queue.row.runs:  # it has left the history
+        return
+    if run is None or run.job != ended.run.job:
+        raise RunLost(f"the store was replaced during a run of {ended.run.task!r}")
+    if run.outcome == Outcome.INTERRUPTED and ended.ending.outcome == Outcome.OK:
+        if job is not None and job.run == run.number and job.state != JobState.CANCELLED:
+            claims.settle(queue, job, run, ended.ending)
+        else:
+            claims.record(queue, run, ended.ending)
+            queue.row.slot_failed &= run.key is not None
+
+
+class SharedCommits:
+    """The lanes of one task in one process."""
+
+    def __init__(self) -> None:
+        self.lanes: set[Lane] = set()
+        self._mutex = _thread.RLock()
+        self._committing = threads.real_lock()
+        self._waiting: dict[Lane, Any] = {}
+
+    def exchange(self, lane: Lane) -> None:
+        # After a failure a lane goes alone, so that its trouble is no other's.
+        if len(self.lanes) < 2 or not lane.is_sure:
+            exchange([lane])
+            return
+        served = threads.real_lock()
+        served.acquire()
+        lane.claim, ended = None, lane.ended
+        with self._mutex:
+            self._waiting[lane] = served
+            is_last = len(self._waiting) >= len(self.lanes)
+        if is_last or not served.acquire(timeout=_GATHER_SECONDS):
+            with self._committing:
+                if lane in self._waiting:
+                    self._commit_all()
+        if lane.ended is ended:  # the shared commit failed
+            exchange([lane])
+
+    def _commit_all(self) -> None:
+        with self._mutex:
+            batch, self._waiting = self._waiting, {}
+        try:
+            exchange(list(batch))
+        except Exception:
+            pass  # each lane tries again by itself, and meets the error if it is its own
+        finally:
+            for served in batch.values():
+                served.release()

@@ -1,0 +1,103 @@
+"""What every way of running tasks shares: the declarations, the store and the hooks."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from .._model.records import Problem
+from .._model.spec import TaskSpec
+from .._model.states import ProblemKind
+from .._model.text import summarise
+from .._store import Store, Tables
+from .._system.log import log_with_detail, logger
+from .._system.testruns import is_testing, test_run
+from .queue import TaskQueue
+
+T = TypeVar("T")
+
+Context = Callable[[], AbstractContextManager[object]]
+
+_MILD = (ProblemKind.OVERDUE, ProblemKind.EXPIRED)
+
+
+class Site:
+    def __init__(self, store: Store, on_problem: Callable[[Problem], object] | None) -> None:
+        self.real_store = store
+        self.sandbox_store: Store | None = None
+        self.only: set[str] | None = None
+        """The tasks that may run, if a sandbox names some."""
+        self.specs: dict[str, TaskSpec] = {}
+        self.contexts: list[Context] = []
+        """Outermost first."""
+        self.on_problem = on_problem
+        self.flask_apps: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._test_store: Store | None = None
+
+    @property
+    def is_under_test(self) -> bool:
+        """If so, nothing starts by itself, and the real store is left alone."""
+        if self.sandbox_store is not None or test_run.is_active():
+            return True
+        return bool(self.flask_apps) and not test_run.live and any(map(is_testing, self.flask_apps))
+
+    @property
+    def store(self) -> Store:
+        if not self.is_under_test:
+            return self.real_store
+        if self.sandbox_store is not None:
+            return self.sandbox_store
+        folder = test_run.scratch_folder(str(self.real_store))
+        if self._test_store is None or self._test_store.folder != folder:
+            self._test_store = Store(folder, scratch=True)
+        return self._test_store
+
+    def spec(self, name: str) -> TaskSpec:
+        return self.specs.get(name) or TaskSpec(name)
+
+    @contextmanager
+    def in_context(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            yield
+
+
+def edit_task(
+    store: Store, spec: TaskSpec, change: Callable[[TaskQueue], T], *, background: bool = True
+) -> T:
+    """Change one task's rows, also on a full disk, and then log what was recorded."""
+
+    def apply(db: Tables) -> tuple[T, TaskQueue]:
+        with TaskQueue(db, spec) as queue:
+            return change(queue), queue
+
+    result, queue = store.update(apply, background=background)
+    if queue.finished and logger().isEnabledFor(logging.INFO):
+        for run in queue.finished:
+            logger().info("task %r %s: %s", run.task, run.outcome, summarise(run.detail))
+    for problem, error in queue.problems:
+        level = logging.WARNING if problem.kind in _MILD else logging.ERROR
+        log_with_detail(level, str(problem), problem.detail, error)
+    return result
+
+
+def task_lock(name: str, number: int) -> str:
+    """Lock 0 has the name that format 1 gave it, so that old workers are kept out too."""
+    return f"task{number or ''}-{name}"
+
+
+def run_locks(spec: TaskSpec, number: int) -> list[str]:
+    # Shared lock first: who fails to get it never touches the task's own.
+    return [*([f"shared-{spec.lock}"] if spec.lock else []), task_lock(spec.name, number)]
+
+
+def launch_lock(name: str) -> str:
+    return f"launch-{name}"
+
+
+def report_lock(name: str) -> str:
+    return f"report-{name}"

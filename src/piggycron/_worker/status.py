@@ -1,0 +1,141 @@
+"""Read what the store says about tasks and jobs. Changes nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TypeGuard
+
+from .._model import transitions
+from .._model.records import TaskStatus, moment
+from .._model.rows import JobRow, RunRow, TaskRow
+from .._model.spec import TaskSpec
+from .._model.states import JobState, Outcome, ProblemKind, Wait
+from .._model.text import printable
+from .._store import Store, StoreError, Tables, TaskView
+from .assess import Assessment
+from .claims import INTERRUPTED
+from .errors import gist
+from .look import is_free
+from .site import Site, task_lock
+
+_RunId = tuple[str, int]
+
+
+def read_status(site: Site, only: str | None = None) -> list[TaskStatus]:
+    """Declared tasks in their order, and then orphans."""
+    store = site.store
+    with store.connection.kept_open():
+        dead = _dead_runs(store, only)
+        with store.read() as db:
+            views = db.views(only)
+            names = [only] if only else {**site.specs, **views}
+            return [_guarded(db, site.spec(name), views.get(name), dead) for name in names]
+
+
+def read_job(site: Site, spec: TaskSpec, key: str) -> JobRow | None:
+    def read(dead: set[_RunId]) -> JobRow | None:
+        with site.store.read() as db:
+            job = next(reversed(db.jobs_known_as(spec.name, key)), None)
+            return _as_it_stands(db, spec, job, dead) if _is_running(job) else job
+
+    with site.store.connection.kept_open():
+        job = read(set())
+        dead = _dead_runs(site.store, spec.name) if _is_running(job) else set()
+        return read(dead) if dead else job
+
+
+def _is_running(job: JobRow | None) -> TypeGuard[JobRow]:
+    return job is not None and job.state == JobState.RUNNING
+
+
+def read_running_jobs(site: Site, spec: TaskSpec) -> list[JobRow]:
+    """Those that are recorded as running. One whose process has died has the state it will get."""
+    store = site.store
+    with store.connection.kept_open():
+        dead = _dead_runs(store, spec.name)
+        with store.read() as db:
+            jobs = db.jobs_in(spec.name, JobState.RUNNING, 1000)
+            return [_as_it_stands(db, spec, job, dead) for job in jobs]
+
+
+def _dead_runs(store: Store, task: str | None) -> set[_RunId]:
+    """Runs whose lock is free. Any of them that is still unfinished afterwards was interrupted."""
+    with store.read() as db:
+        runs = db.unfinished_runs(task)
+    return {(run.task, run.number) for run in runs if is_free(store, task_lock(run.task, run.lock))}
+
+
+def _as_it_stands(db: Tables, spec: TaskSpec, job: JobRow, dead: set[_RunId]) -> JobRow:
+    run = db.run(job.task, job.run)
+    if run is not None and (job.task, job.run) in dead:
+        return transitions.settle(job, run, INTERRUPTED, spec, db.now, None)
+    return job._replace(progress=(run and run.progress) or job.progress)
+
+
+def _guarded(db: Tables, spec: TaskSpec, view: TaskView | None, dead: set[_RunId]) -> TaskStatus:
+    view = view or TaskView(TaskRow(spec.name, resumed_at=db.now))
+    words = "no longer declared" if spec.is_orphan else str(spec.rule or "when scheduled")
+    plain = TaskStatus(spec.name, words, orphan=spec.is_orphan)
+    try:
+        return _status(db, spec, view, dead, plain)
+    except StoreError:
+        raise
+    except Exception as error:  # one task's damaged rows must not hide the others
+        return replace(
+            plain, failing=True, progress=printable(f"its rows are damaged: {gist(error)}")
+        )
+
+
+def _status(
+    db: Tables, spec: TaskSpec, view: TaskView, dead: set[_RunId], plain: TaskStatus
+) -> TaskStatus:
+    row = view.row
+    running: list[RunRow] = [run for run in view.running if (run.task, run.number) not in dead]
+    jobs = [db.job(run.job) for run in view.running]
+    killed = [_as_it_stands(db, spec, j, dead) for j in jobs if j and (j.task, j.run) in dead]
+    task = Assessment(db, spec, view._replace(running=running))
+    troubles = {trouble.kind for trouble in task.troubles()}
+    upcoming = next(iter(killed), None) or _upcoming_job(db, view)
+    due = min(view.job_due, view.stored_slot_due, *(job.due_at for job in killed if _resumes(job)))
+    if not view.declared_is_held or (running and due == math.inf):
+        due = min(due, task.declared_due)
+    waiting_for = upcoming.wait if upcoming and upcoming.state == JobState.WAITING else None
+    if task.rate_until > due:
+        due, waiting_for = task.rate_until, Wait.RATE
+    has_failed = (
+        row.retrying_job or (row.slot_failed and spec.rule) or not all(map(_resumes, killed))
+    )
+    current = [*(run.progress for run in running), *(job.progress for job in jobs if job)]
+    return replace(
+        plain,
+        running=bool(running),
+        paused=task.paused,
+        overdue=ProblemKind.OVERDUE in troubles,
+        stuck=ProblemKind.STUCK in troubles,
+        stranded=ProblemKind.STRANDED in troubles,
+        failing=bool(row.failed_jobs or (has_failed and not task.paused and not spec.is_orphan)),
+        last_started=moment(row.last_started),
+        last_outcome=str(Outcome.INTERRUPTED) if killed else row.last_outcome,
+        last_success=moment(row.last_success),
+        next_due=None if spec.is_orphan or due == math.inf else moment(due),
+        progress=next(filter(None, current), None) if running else upcoming and upcoming.progress,
+        waiting_jobs=row.waiting_jobs,
+        failed_jobs=row.failed_jobs,
+        running_jobs=len(running),
+        stored_schedules=row.stored_schedules,
+        doubts=row.doubts,
+        waiting_for=waiting_for and str(waiting_for),
+    )
+
+
+def _resumes(job: JobRow) -> bool:
+    return job.state == JobState.WAITING and job.wait == Wait.RESUME
+
+
+def _upcoming_job(db: Tables, view: TaskView) -> JobRow | None:
+    """The job that waits longest, or else one that has failed."""
+    if view.job_due < math.inf:
+        return db.first_waiting_job(view.row.name)
+    failed = db.jobs_in(view.row.name, JobState.FAILED, 1) if view.row.failed_jobs else []
+    return next(iter(failed), None)

@@ -1,0 +1,82 @@
+"""Drop what is no longer needed, in commits small enough for a full disk, and give space back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from .._store import Store, Tables
+from .queue import UNTIDY_LIMIT
+from .site import Site
+from .terms import Terms
+
+TIDY_EVERY = 3600
+TIDY_LOCK = "tidy"
+
+KEPT_JOBS = 10_000
+KEPT_SECONDS = 7 * 86400
+KEPT_RESULT_BYTES = 100_000_000
+KEPT_ARGUMENT_BYTES = 2_000_000
+_SMALL_ARGUMENTS = 1000
+
+
+def tidy(site: Site, terms: Terms) -> None:
+    """If it is cut short, the next look finds the rest."""
+    store = site.store
+    with store.connection.kept_open(), store.locks(TIDY_LOCK) as held:
+        if not held:
+            return
+        with store.read(background=True) as db:
+            is_time = abs(db.now - db.site.tidied_at) > TIDY_EVERY
+            names = [name for name, view in db.views().items() if view.row.untidy >= UNTIDY_LIMIT]
+            names += db.tasks_with_jobs_ended_before(db.now - KEPT_SECONDS) if is_time else []
+            spent = db.jobs_with_spent_items()
+        for job in spent:
+            while store.update(partial(_delete_items, job=job)):
+                if terms.is_over():
+                    return
+        for name in dict.fromkeys(names):
+            _prune_jobs(store, name, terms)
+        if is_time:
+            store.update(partial(_finish, has_hook=site.on_problem is not None))
+        store.shrink()
+
+
+def _delete_items(db: Tables, job: str) -> bool:
+    return db.delete_some_items(job, 200 if db.short_of_room else 10_000)
+
+
+def _prune_jobs(store: Store, task: str, terms: Terms) -> None:
+    with store.read(background=True) as db:
+        ended, oldest = db.ended_jobs(task), db.now - KEPT_SECONDS
+    gone, bulky = [], []
+    result_bytes = argument_bytes = 0
+    for place, (ended_at, job, arguments, result) in enumerate(ended):
+        result_bytes += result
+        if place >= KEPT_JOBS or ended_at < oldest or result_bytes > KEPT_RESULT_BYTES:
+            gone.append(job)
+        elif arguments > _SMALL_ARGUMENTS:
+            argument_bytes += arguments
+            bulky += [job] if argument_bytes > KEPT_ARGUMENT_BYTES else []
+    for ids, change in ((gone, Tables.delete_ended_jobs), (bulky, Tables.forget_arguments)):
+        while ids and not terms.is_over():
+            del ids[: store.update(partial(_change_some, change=change, ids=ids))]
+    if not (gone or bulky):
+        store.update(partial(_note_tidy, task=task))
+
+
+def _change_some(db: Tables, change: Callable[[Tables, list[str]], None], ids: list[str]) -> int:
+    change(db, some := ids[: 10 if db.short_of_room else 500])
+    return len(some)
+
+
+def _note_tidy(db: Tables, task: str) -> None:
+    if row := db.task(task):
+        db.update_task(row, replace(row, untidy=0))
+
+
+def _finish(db: Tables, has_hook: bool) -> None:
+    # With no hook, a call waits a while for another version of the code that has one.
+    db.prune_problems(db.now - (KEPT_SECONDS if has_hook else TIDY_EVERY))
+    db.update_site(tidied_at=db.now)

@@ -1,0 +1,100 @@
+"""The one loop that runs jobs: lock, claim, call, record."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+from .._model.rows import RunRow
+from .._model.spec import TaskSpec
+from .._model.states import Outcome
+from .._store import StoreError, release
+from .call import call
+from .control import Control
+from .lanes import Lane, SharedCommits, exchange
+from .site import Site, run_locks
+from .terms import RunLost, Terms
+
+_TURN_SECONDS = 1.0
+
+
+class Turn(NamedTuple):
+    runs: list[RunRow]
+    was_cut_short: bool = False
+    """Whether it ended only to give others their turn, so that more may be due."""
+    is_stalled: bool = False
+    """Whether running the task again at once would get nowhere."""
+
+
+class Worker:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._commits: defaultdict[tuple[int, str], SharedCommits] = defaultdict(SharedCommits)
+        self._unrecorded: list[tuple[int, Lane]] = []
+
+    def turn(self, spec: TaskSpec, terms: Terms) -> Turn | None:
+        """Run the task's due jobs for about a second. None means that its locks are all held."""
+        store, only = self._site.store, self._site.only
+        if only is not None and spec.name not in only:
+            return Turn([])
+        with store.connection.kept_open():
+            for number in range(spec.concurrency):
+                if locks := store.try_locks(*run_locks(spec, number)):
+                    return self._in_lane(Lane(store, spec, terms, number, locks))
+        return None
+
+    def _in_lane(self, lane: Lane) -> Turn:
+        commits = self._commits[os.getpid(), lane.spec.name]
+        commits.lanes.add(lane)
+        try:
+            return self._run_jobs(lane, commits)
+        except RunLost:
+            lane.ended = None
+            raise
+        finally:
+            commits.lanes.discard(lane)
+            if lane.ended is None:
+                release(lane.locks)
+            else:  # while its lock is held, nobody takes the run for interrupted
+                self._unrecorded.append((os.getpid(), lane))
+
+    def _run_jobs(self, lane: Lane, commits: SharedCommits) -> Turn:
+        spec, terms, ends = lane.spec, lane.terms, time.monotonic() + _TURN_SECONDS
+        lane.wants_job, is_stalled = not terms.is_over(), False
+        exchange([lane])
+        if lane.claim and spec.concurrency > 1 and terms.on_backlog:
+            terms.on_backlog()
+        while claim := lane.claim:
+            control = Control(lane.store, spec, claim, terms, lane.locks)
+            lane.ended = call(self._site, control, claim)
+            ending = lane.ended.ending
+            is_stalled = ending.outcome == Outcome.STOPPED or not ending.began
+            is_lost = any(lock.lost for lock in lane.locks)
+            is_done = is_stalled or is_lost or terms.by_hand or terms.is_over()
+            lane.wants_job = not is_done and time.monotonic() < ends
+            terms.persist(lambda: commits.exchange(lane))
+        has_expired = bool(lane.runs) and lane.runs[-1].outcome == Outcome.EXPIRED
+        was_cut_short = not lane.wants_job or lane.alerted or has_expired
+        return Turn(lane.runs, was_cut_short and not (is_stalled or terms.by_hand), is_stalled)
+
+    def record_leftovers(self) -> None:
+        """Try again with runs whose end could not be recorded in the time that their host gave."""
+        for _ in range(len(self._unrecorded)):
+            pid, lane = self._unrecorded.pop(0)
+            if pid != os.getpid():
+                continue
+            lane.wants_job = False
+            try:
+                exchange([lane])
+            except RunLost:
+                pass
+            except (StoreError, MemoryError):
+                self._unrecorded.append((pid, lane))
+                continue
+            release(lane.locks)
+
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self._unrecorded)

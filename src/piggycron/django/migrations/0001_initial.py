@@ -1,0 +1,17 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    operations = (
+        migrations.CreateModel(
+            name="Task",
+            fields=[("name", models.CharField(max_length=255, primary_key=True, serialize=False))],
+            options={
+                "verbose_name": "scheduled task",
+                "managed": False,
+                "default_permissions": ("view", "change"),
+            },
+        ),
+    )
