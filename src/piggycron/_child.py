@@ -28,7 +28,7 @@ from ._model.states import Outcome
 from ._model.transitions import Ending
 from ._scheduler import Scheduler
 from ._store import StoreError
-from ._worker import claims
+from ._worker import claims, monitors
 from ._worker.look import recover_if_dead
 from ._worker.problems import deliver
 from ._worker.queue import TaskQueue
@@ -64,6 +64,7 @@ def main(order: dict[str, Any]) -> None:
     _Watcher(site, spec, worker, launcher).watch(output)
     if site.on_problem is not None:
         deliver(site, spec.name)
+    monitors.flush(wait=True)
     site.store.close()
     os._exit(0)
 
@@ -126,6 +127,7 @@ def _work(site: Site, spec: TaskSpec, given: dict[str, Any]) -> None:
         while (turn := worker.turn(spec, terms)) and turn.runs:
             if turn.is_stalled or terms.by_hand:
                 break
+        monitors.flush(wait=True)
         site.store.close()
     except BaseException:
         traceback.print_exc()

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from . import tasks
+from ._mail import email_problems
 from ._model.spec import Options
 from ._model.text import PathLike, absolute_path, check_flag, suggest
 from ._store import is_url
@@ -38,7 +39,7 @@ _TASK_KEYS = ("builtin", "call", "args", "enabled", *Options.__annotations__)
 _ENDLESS_KEY = (
     r"""(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){50}"""
 )
-_PATH_ARGUMENTS = ("directory", "database", "to", "cwd")
+_PATH_ARGUMENTS = ("directory", "database", "to", "cwd", "trash")
 
 
 class ConfigError(ValueError):
@@ -66,13 +67,28 @@ def load_toml(make: type[Scheduler], path: PathLike) -> Scheduler:
         if not is_url(site["store"]):
             site["store"] = _beside(folder, "store", site["store"])
         for key in site.keys() & {"context", "on_problem"}:
-            site[key] = _import(folder, key, site[key])
+            site[key] = _hook(folder, key, site[key])
         scheduler: Scheduler = make(**site)
         scheduler.dispatcher.engine.origin["config"] = file
         for name, table in tables.items():
             with _within(f"task {name!r}"):
                 _add_task(scheduler, folder, name, _table(f"tasks.{name}", table))
     return scheduler
+
+
+def _hook(folder: str, key: str, value: object) -> Any:
+    if key != "on_problem" or not isinstance(value, dict):
+        return _import(folder, key, value)
+    with _within(key):
+        return _call_with(email_problems, value)
+
+
+def _call_with(make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    parameters = inspect.signature(make).parameters
+    _check_keys(arguments, parameters, "")
+    for key in parameters.keys() - arguments.keys():
+        raise ValueError(f"{key} is missing; give {', '.join(parameters)}")
+    return make(**arguments)
 
 
 def _read(file: str) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ._edge import Middleware
 from ._scheduler import Scheduler
-from ._wsgi import SchedulerMiddleware
 
 
 def load_scheduler(import_name: str) -> Scheduler:
@@ -24,9 +24,9 @@ def load_scheduler(import_name: str) -> Scheduler:
     # Statically and by type, so as not to wake the lazy proxies that frameworks leave in modules.
     values = [inspect.getattr_static(value, "wsgi_app", value) for value in values]
     schedulers = {
-        value.scheduler if issubclass(type(value), SchedulerMiddleware) else value
+        value.scheduler if issubclass(type(value), Middleware) else value
         for value in values
-        if issubclass(type(value), Scheduler | SchedulerMiddleware)
+        if issubclass(type(value), Scheduler | Middleware)
     }
     if len(schedulers) != 1:
         what = "is not a Scheduler" if colon else f"holds {len(schedulers)} schedulers"

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from ._dispatch.dispatcher import Dispatcher
 from ._model.durations import Duration
-from ._model.records import Job, RunRecord, Schedule, TaskStatus
+from ._model.records import Job, Problem, RunRecord, Schedule, TaskStatus
 from ._model.requests import JobRequest, RequestChecker
 from ._model.spec import TaskSpec, naming_task
 from ._model.states import JobState
@@ -90,6 +90,11 @@ class Task(Generic[P, R]):
         if reason := self._spec.why_not_runnable():
             raise TypeError(reason)
         self._order(orders.run_now)
+
+    def doubts(self) -> list[Problem]:
+        """Work that may or may not have been done, until it is dismissed. Oldest first."""
+        with self._site.store.read() as db:
+            return [Problem.of(row) for row in db.doubts(self.name, 10**9)]
 
     def dismiss_doubts(self) -> int:
         """Say that the task's work in doubt has been checked. Returns how much there was."""

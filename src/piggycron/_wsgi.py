@@ -7,8 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ._dispatch.dispatcher import request_handlers
-from ._model.spec import check_function
-from ._model.text import check_flag, check_name
+from ._edge import Middleware, Trigger, kind_of_app
 from ._scheduler import Scheduler
 from ._system import hosts
 from ._system.testruns import find_flask_app
@@ -16,19 +15,11 @@ from ._system.testruns import find_flask_app
 if TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-    from werkzeug.wrappers import Request
 
-Trigger = Callable[["Request"], object]
-
-
-def new_session(cookie: str = "session") -> Trigger:
-    """A trigger for visitors who do not have the app's session cookie yet."""
-    check_name("cookie", cookie)
-    return lambda request: cookie not in request.cookies
-
-
-class SchedulerMiddleware:
+class SchedulerMiddleware(Middleware):
     """Starts due tasks in the background of requests, or of those that `trigger` picks."""
+
+    app: WSGIApplication
 
     def __init__(
         self,
@@ -38,25 +29,13 @@ class SchedulerMiddleware:
         trigger: Trigger | None = None,
         timer: bool = False,
     ) -> None:
-        if not callable(app) or not isinstance(scheduler, Scheduler):
-            raise TypeError("SchedulerMiddleware takes a WSGI app and then a Scheduler")
-        self.app = app
-        self.scheduler = scheduler
-        self._dispatcher = scheduler.dispatcher
-        self._gate = scheduler.dispatcher.gate
-        self._trigger = trigger
+        super().__init__(app, scheduler, trigger, timer)
+        if kind_of_app(app) == "ASGI":
+            raise TypeError(
+                f"{app!r:.80} is an ASGI app; wrap it in piggycron.asgi.SchedulerMiddleware"
+            )
         self._cgi = hosts.is_cgi()
         self._plain = trigger is None and not self._cgi
-        if trigger is not None:
-            if trigger is new_session:  # type: ignore[comparison-overlap]
-                raise TypeError("write trigger=new_session(), with the parentheses")
-            check_function("trigger", trigger)
-            # Slow to import, so neither for every site nor in a visitor's time.
-            from werkzeug.wrappers import Request
-
-            self._request = Request
-        if check_flag("timer", timer):
-            self._dispatcher.timer.is_wanted = True
         if (flask_app := find_flask_app(app)) is not None:
             self._dispatcher.site.flask_apps.add(flask_app)
 
@@ -89,18 +68,6 @@ class SchedulerMiddleware:
             if picked or wakes != self._gate.wakes:
                 work = dispatcher.poke("request", environ)
         return _then(response, work)
-
-    def _picks(self, environ: WSGIEnvironment) -> bool:
-        if (trigger := self._trigger) is None:
-            return True
-        self._dispatcher.note_serving(environ)
-        try:
-            # A shallow request refuses to read the body, which belongs to the app.
-            return bool(trigger(self._request(environ, populate_request=False, shallow=True)))
-        except (Exception, SystemExit) as error:
-            message = "the trigger failed, and counts as true"
-            self._dispatcher.complaints.complain("trigger", message, error)
-            return True
 
 
 request_handlers.add(SchedulerMiddleware.__call__.__code__)

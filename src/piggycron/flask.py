@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import click
 import flask
 
+from ._edge import Trigger
 from ._scheduler import Scheduler
-from ._wsgi import SchedulerMiddleware, Trigger
+from ._wsgi import SchedulerMiddleware
 from .admin import AdminApp, HealthApp
 
 if TYPE_CHECKING:
@@ -49,6 +50,14 @@ class Piggycron:
         self.scheduler = scheduler
         self._admin = None if authorize is None else AdminApp(scheduler, authorize=authorize)
         self._admin_url, self._trigger, self._timer = admin_url, trigger, timer
+        scheduler.dispatcher.site.missing_setup = (
+            None
+            if scheduler in _contexts
+            else (
+                "its tasks need the Flask app, which this module has not made. "
+                "Use: flask --app MODULE piggycron, or name the WSGI module"
+            )
+        )
         if app is not None:
             self.init_app(app)
 
@@ -56,7 +65,7 @@ class Piggycron:
         """Tasks get the context of the app that this was last called with."""
         app.extensions["piggycron"] = self
         context = _contexts.setdefault(self.scheduler, _LatestApp())
-        context.app = app
+        context.app, self.scheduler.dispatcher.site.missing_setup = app, None
         self.scheduler.add_context(context.flask_context)
         self.scheduler.dispatcher.site.flask_apps.add(app)
         app.wsgi_app = SchedulerMiddleware(  # type: ignore[method-assign]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -9,13 +10,15 @@ from datetime import datetime
 import click
 
 from .._model.durations import describe_duration, describe_moment
-from .._model.records import Job, RunRecord, TaskStatus
+from .._model.records import Job, RunRecord, Schedule, TaskStatus
 from .._model.states import FAILURES
 from .._model.text import printable
 
 _COLOURS = {
-    **dict.fromkeys((*FAILURES, "failing", "stuck", "overdue", "error"), "red"),
-    **dict.fromkeys(("paused", "stopped", "expired", "orphan", "warning"), "yellow"),
+    **dict.fromkeys(
+        (*FAILURES, "failing", "stuck", "overdue", "stranded", "in doubt", "error"), "red"
+    ),
+    **dict.fromkeys(("paused", "stopped", "deferred", "expired", "orphan", "warning"), "yellow"),
     **dict.fromkeys(("ok", "running"), "green"),
 }
 
@@ -27,6 +30,8 @@ def echo_json(value: object) -> None:
 def _plain(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
+    if not dataclasses.is_dataclass(value):  # a date, UUID or Decimal among a job's values
+        return str(value)
     return {**vars(value), "state": value.state} if isinstance(value, TaskStatus) else vars(value)
 
 
@@ -51,6 +56,12 @@ def echo_statuses(statuses: Iterable[TaskStatus]) -> None:
     def notes(status: TaskStatus) -> Iterable[str]:
         if status.progress:
             yield status.progress
+        if status.waiting_for == "rate":
+            yield "waiting for its rate"
+        if status.stored_schedules:
+            yield f"{status.stored_schedules:,} schedules"
+        if status.doubts:
+            yield f"{status.doubts:,} in doubt"
         if status.waiting_jobs:
             yield f"{status.waiting_jobs:,} waiting"
         if status.failed_jobs:
@@ -86,13 +97,40 @@ def echo_jobs(jobs: Iterable[Job]) -> None:
     rows = (
         (
             *(job.task, job.key, describe_moment(job.due_at) if job.due_at else "failed"),
-            *(json.dumps(job.kwargs, ensure_ascii=False, default=str)[:60], job.error or ""),
+            *(_json(job.kwargs)[:60], job.error or ""),
         )
         for job in jobs
     )
     echo_table("TASK,KEY,DUE,ARGUMENTS,ERROR", rows, "No one-off jobs.")
 
 
+def echo_job(job: Job) -> None:
+    facts = {
+        "state": job.state,
+        "due": job.due_at and describe_moment(job.due_at),
+        "arguments": _json(job.kwargs),
+        "progress": job.progress,
+        "result": None if job.result is None else _json(job.result),
+        "error": job.error,
+    }
+    for name, value in facts.items():
+        if value:
+            click.echo(f"{name}: {printable(value)}")
+
+
+def echo_schedules(schedules: Iterable[Schedule]) -> None:
+    rows = (
+        (s.task, s.key, s.schedule, describe_moment(s.next_due), _json(s.kwargs)[:60])
+        for s in schedules
+    )
+    echo_table("TASK,KEY,SCHEDULE,NEXT DUE,ARGUMENTS", rows, "No stored schedules.")
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def echo_detail(run: RunRecord) -> None:
     click.echo(f"\n{run.task}, {describe_moment(run.started)}: {run.outcome}")
-    click.echo("\n".join(f"  {printable(line)}" for line in run.detail.splitlines()))
+    lines = [*run.detail.splitlines(), *(f"| {line}" for line in run.log.splitlines())]
+    click.echo("\n".join(f"  {printable(line)}" for line in lines))

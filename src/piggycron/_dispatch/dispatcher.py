@@ -14,6 +14,7 @@ from typing import Any
 from .._store import Busy, Room
 from .._system import hosts, threads
 from .._worker import look as looking
+from .._worker import monitors
 from .._worker.run import active_run
 from .._worker.site import Site
 from .._worker.terms import Terms
@@ -55,8 +56,12 @@ class Dispatcher:
             self._pool = ThreadPool(self.engine)
             if not self._exit_hooked:
                 self._exit_hooked = True
-                threads.at_shutdown(lambda: self.pool.stop())
+                threads.at_shutdown(self._at_exit)
         return self._pool
+
+    def _at_exit(self) -> None:
+        self.pool.stop()
+        monitors.flush(wait=True)
 
     @property
     def is_automatic(self) -> bool:
@@ -122,6 +127,12 @@ class Dispatcher:
             work()
         return self.gate.opens_at - time.monotonic()
 
+    def drain(self) -> None:
+        """The server is shutting down. A timer comes back if it serves again, as in tests."""
+        had_timer = self.timer.is_wanted
+        self.stop()
+        self.timer.is_wanted, self.loop = had_timer, None
+
     def stop(self) -> None:
         self.timer.stop()
         self.pool.stop()
@@ -159,6 +170,7 @@ class Dispatcher:
         def work() -> None:
             self.gate.close()
             self._work_here(self.terms(trigger), mode)
+            monitors.flush(wait=True)
             if marker is not None:
                 marker.set(self.gate.opens_at - time.monotonic())
 
@@ -170,7 +182,8 @@ class Dispatcher:
             try:
                 found = looking.survey(self.site, self.complaints.about_task, patience=0.02)
                 self.gate.after_look(found)
-                has_work = found.clock_is_off or looking.needs_work(store, found)
+                is_unsure = found.clock_is_off or bool(found.orphans and self.site.declare_late)
+                has_work = is_unsure or looking.needs_work(store, found)
                 # Writing also shows a fault, which the fork may have no log to complain to.
                 if has_work or found.is_unnoted or found.undeclared:
                     with store.write(patience=0.02, room=Room.NONE) as db:

@@ -12,6 +12,7 @@ from .._model.spec import TaskSpec
 from .._store import KEPT_RUNS
 from .._system import hosts
 from .._worker import look as looking
+from .._worker import monitors
 from .._worker.look import Look, OnFault, isolated
 from .._worker.problems import deliver
 from .._worker.site import Site, launch_lock, report_lock, run_locks
@@ -149,6 +150,7 @@ class Engine:
     def finish(self, found: Look, terms: Terms, on_fault: OnFault | None = None) -> None:
         """Report and tidy. That comes last, so that a hook that blocks holds up no task."""
         on_fault = on_fault or self.complaints.about_task
+        monitors.flush(wait=False)
         for task in dict.fromkeys(found.to_report):
             with isolated(task, on_fault):
                 deliver(self.site, task)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from .durations import Duration, Rate, parse_duration, parse_rate
 from .schedules import Rule, make_rule
-from .text import check_count, check_flag, check_name, suggest
+from .text import check_count, check_flag, check_name, check_url, suggest
 
 MOST_CONCURRENCY = 100
 
@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     process: bool
     concurrency: int
     rate: str | None
+    monitor: str | None
 
 
 class ItemsFailed(Exception):
@@ -56,6 +57,7 @@ class TaskSpec(NamedTuple):
     process: bool = False
     concurrency: int = 1
     rate: Rate | None = None
+    monitor: str | None = None
     signature: inspect.Signature | None = None
 
     @property
@@ -148,6 +150,7 @@ _CHECKS: list[tuple[str, Callable[[str, Any], Any]]] = [
     ("process", check_flag),
     ("concurrency", functools.partial(check_count, least=1, most=MOST_CONCURRENCY)),
     ("rate", lambda _, value: parse_rate(value)),
+    ("monitor", check_url),
 ]
 
 

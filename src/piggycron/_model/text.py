@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 PathLike = str | os.PathLike[str]
 
@@ -41,6 +42,17 @@ def check_flag(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{option}={value!r} must be true or false")
     return value
+
+
+def check_url(option: str, value: object) -> str:
+    from urllib.parse import urlsplit
+
+    # The value is never shown: the path of a monitor's URL is its password.
+    with suppress(ValueError):
+        url = urlsplit(text := value.strip() if isinstance(value, str) else "")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return text
+    raise ValueError(f"{option} must start with http:// or https:// and name a host")
 
 
 def absolute_path(option: str, value: object) -> str:

@@ -57,6 +57,8 @@ class Look:
     clock_is_off: bool = False
     unplanned: list[TaskSpec] = field(default_factory=list)
     unreported: list[TaskSpec] = field(default_factory=list)
+    orphans: list[str] = field(default_factory=list)
+    """Those that have work."""
     undeclared: list[str] = field(default_factory=list)
     running: list[RunRow] = field(default_factory=list)
 
@@ -90,6 +92,7 @@ def _consider(found: Look, db: Tables, spec: TaskSpec, view: TaskView | None) ->
         found.unreported.append(spec)
     found.is_untidy |= task.row.untidy >= UNTIDY_LIMIT
     if spec.is_orphan:  # another version of the code may know better what to do with its runs
+        found.orphans += [spec.name] if task.has_work else []
         found.running += running if task.is_abandoned else ()
         return
     found.running += running
@@ -124,6 +127,8 @@ def look(site: Site, on_fault: OnFault, mode: str) -> Look:
     store = site.store
     with store.connection.kept_open():
         found = survey(site, on_fault)
+        if _declare_late(site, found.orphans, on_fault):
+            found = survey(site, on_fault)
         if _repair(site, found, on_fault, mode):
             found = survey(site, on_fault)
         for spec in found.unreported:
@@ -131,6 +136,14 @@ def look(site: Site, on_fault: OnFault, mode: str) -> Look:
                 edit_task(store, spec, _report)
                 found.to_report += [spec.name] if site.on_problem else []
     return found
+
+
+def _declare_late(site: Site, names: list[str], on_fault: OnFault) -> bool:
+    for name in names:
+        if site.declare_late is not None:
+            with isolated(name, on_fault):
+                site.declare_late(name)
+    return any(name in site.specs for name in names)
 
 
 def _repair(site: Site, found: Look, on_fault: OnFault, mode: str) -> bool:

@@ -15,6 +15,7 @@ from .._model.text import summarise
 from .._store import Store, Tables
 from .._system.log import log_with_detail, logger
 from .._system.testruns import is_testing, test_run
+from . import monitors
 from .queue import TaskQueue
 
 T = TypeVar("T")
@@ -35,6 +36,10 @@ class Site:
         """Outermost first."""
         self.on_problem = on_problem
         self.flask_apps: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.missing_setup: str | None = None
+        """Why the command line must not run tasks, if an adapter is still waiting for its app."""
+        self.declare_late: Callable[[str], object] | None = None
+        """Gets the name of a task that has jobs and is not declared here, and may declare it."""
         self._test_store: Store | None = None
 
     @property
@@ -76,6 +81,8 @@ def edit_task(
             return change(queue), queue
 
     result, queue = store.update(apply, background=background)
+    for run in queue.finished if spec.monitor else ():
+        monitors.announce(store, spec, run.outcome)
     if queue.finished and logger().isEnabledFor(logging.INFO):
         for run in queue.finished:
             logger().info("task %r %s: %s", run.task, run.outcome, summarise(run.detail))

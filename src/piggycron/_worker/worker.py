@@ -11,6 +11,7 @@ from .._model.rows import RunRow
 from .._model.spec import TaskSpec
 from .._model.states import Outcome
 from .._store import StoreError, release
+from . import monitors
 from .call import call
 from .control import Control
 from .lanes import Lane, SharedCommits, exchange
@@ -67,6 +68,7 @@ class Worker:
         if lane.claim and spec.concurrency > 1 and terms.on_backlog:
             terms.on_backlog()
         while claim := lane.claim:
+            monitors.announce(lane.store, spec, Outcome.RUNNING)
             control = Control(lane.store, spec, claim, terms, lane.locks)
             lane.ended = call(self._site, control, claim)
             ending = lane.ended.ending

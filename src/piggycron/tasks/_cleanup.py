@@ -73,6 +73,9 @@ class Cleanup:
             logger().warning("cleanup of %r: %s", self._root, result)
         return result
 
+    def as_dry_run(self) -> Cleanup:
+        return Cleanup(self._root, self._rules._replace(dry_run=True), "")
+
     def legs(self, on_delete: Callable[[str], object] | None = None) -> Iterator[CleanupResult]:
         """Sweep in short legs, yielding the one result as it grows.
 

@@ -19,7 +19,7 @@ def ping(url: str, *, timeout: Duration = "10s") -> Callable[[], str]:
         raise ValueError("url must start with http:// or https:// and name a host")
 
     def ping() -> str:
-        from ._http import get_status
+        from .._system.http import get_status
 
         if is_pretending():
             return PRETENDED
