@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from databases import MariaDB, PostgreSQL
-from support import START, require
+from databases import MariaDB, MySQL, PostgreSQL
+from support import START, Clock, require
 
 from piggycron import Scheduler
 from piggycron.testing import go_live, sandbox
@@ -28,12 +28,19 @@ def mariadb():
     server.close()
 
 
-@pytest.fixture(params=["postgresql", "mariadb"])
+@pytest.fixture(scope="session")
+def mysql():
+    server = MySQL()
+    yield server
+    server.close()
+
+
+@pytest.fixture(params=["postgresql", "mariadb", "mysql"])
 def database(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb", "mysql"])
 def store(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "store")
@@ -58,6 +65,25 @@ def site(store, problems):
     scheduler = Scheduler(store, on_problem=problems.append)
     yield scheduler
     scheduler.stop()
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def deploy(store, clock, problems):
+    """Makes the scheduler of one more worker, or version of the code, on each kind of store."""
+    made = []
+
+    def deploy(**options):
+        made.append(clock.drives(Scheduler(store, **{"on_problem": problems.append, **options})))
+        return made[-1]
+
+    yield deploy
+    for scheduler in made:
+        scheduler.stop()
 
 
 @pytest.fixture

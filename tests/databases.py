@@ -1,4 +1,4 @@
-"""Real PostgreSQL and MariaDB servers, on loopback and in scratch folders."""
+"""Real PostgreSQL, MariaDB and MySQL servers, on loopback and in scratch folders."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psycopg
 import pymysql
-from support import free_port, require, wait_for
+from support import free_port, make_certificate, require, wait_for
 
 PASSWORD = "s3cr3t@/#:word"
 
@@ -62,9 +62,9 @@ class Database:
             cursor.execute(statement)
             return list(cursor.fetchall()) if cursor.description else None
 
-    def new_url(self):
+    def new_url(self, settings=""):
         name = f"site_{secrets.token_hex(6)}"
-        self.sql(self.create.format(name))
+        self.sql(f"{self.create.format(name)} {settings}")
         return f"{self.scheme}://site:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
     def drop_connections(self):
@@ -92,7 +92,10 @@ class PostgreSQL(Database):
     def serve(self):
         rules = "host all root 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 md5\n"
         (self.folder / "data/pg_hba.conf").write_text(rules)
-        return [self.program, "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        self.ca, key = make_certificate(self.folder, "127.0.0.1")
+        shutil.chown(key, self.folder.stat().st_uid)
+        tls = ["-l", f"--ssl-cert-file={self.ca}", f"--ssl-key-file={key}"]
+        return [self.program, "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", *tls]
 
     def connect(self):
         return psycopg.connect(
@@ -126,3 +129,27 @@ class MariaDB(Database):
 
     def add_account(self):
         self.sql(f"GRANT ALL ON `site\\_%`.* TO site@localhost IDENTIFIED BY '{PASSWORD}'")
+
+
+class MySQL(MariaDB):
+    """Debian has no MySQL. PIGGYCRON_TEST_MYSQLD names its server, such as conda-forge's."""
+
+    def __init__(self):
+        self.server = os.environ.get("PIGGYCRON_TEST_MYSQLD", "")
+        require(self.server, "MySQL, named by PIGGYCRON_TEST_MYSQLD")
+        super().__init__()
+        self.ca = self.folder / "data/ca.pem"
+
+    def options(self):
+        small = ["--innodb-redo-log-capacity=16M", "--performance-schema=OFF", "--skip-log-bin"]
+        return ["--no-defaults", f"--datadir={self.folder}/data", *small]
+
+    def install(self):
+        return [self.program, *self.options(), "--initialize-insecure"]
+
+    def serve(self):
+        return [*super().serve(), "--mysqlx=OFF"]
+
+    def add_account(self):
+        self.sql(f"CREATE USER site@localhost IDENTIFIED BY '{PASSWORD}'")
+        self.sql("GRANT ALL ON `site\\_%`.* TO site@localhost")

@@ -9,7 +9,7 @@ import sys
 import textwrap
 import time
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -17,6 +17,62 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 START = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+class Clock:
+    """A time that the test sets, for schedulers on real stores."""
+
+    def __init__(self):
+        self.now = START
+
+    def move(self, **delta):
+        self.now += timedelta(**delta)
+
+    def drives(self, scheduler):
+        scheduler.dispatcher.site.store.clock = lambda: self.now.timestamp()
+        return scheduler
+
+
+class Killed(KeyboardInterrupt):
+    """Raised by a task, it leaves the store as a kill does: the run unfinished, its lock free."""
+
+
+def kill():
+    raise Killed
+
+
+def run_until_killed(scheduler):
+    with pytest.raises(Killed):
+        scheduler.run_due()
+
+
+def health(scheduler):
+    """The health URL's status, without the look that a request would set off."""
+    from piggycron.admin import HealthApp
+
+    gate, answers = scheduler.dispatcher.gate, []
+    gate.opens_at = float("inf")
+    HealthApp(scheduler)({"REQUEST_METHOD": "GET"}, lambda status, _: answers.append(status))
+    gate.wake()
+    return int(answers[0][:3])
+
+
+def kinds(problems):
+    return [problem.kind for problem in problems]
+
+
+def make_certificate(folder, host, name="server"):
+    """A self-signed certificate and its key."""
+    require(shutil.which("openssl"), "openssl")
+    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
+    if not certificate.exists():
+        subject = ["-subj", f"/CN={host}", "-addext", f"subjectAltName=IP:{host}"]
+        new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        files = ["-keyout", key, "-out", certificate]
+        subprocess.run(
+            ["openssl", "req", "-x509", *new_key, *subject, *files], check=True, stderr=-3
+        )
+    return certificate, key
 
 
 def wait_for(condition, seconds=40):

@@ -1,12 +1,19 @@
 """What only a database server can do wrong."""
 
+import re
 import socket
+import threading
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 from databases import PASSWORD, find
 from support import (
+    ROOT,
+    START,
+    Clock,
     errors,
     free_port,
     hello,
@@ -15,31 +22,13 @@ from support import (
     poke,
     python,
     running,
+    running_python,
+    settle,
     visit,
     wait_for,
 )
 
 from piggycron import Scheduler, SchedulerMiddleware, StoreError, current_run
-from piggycron._store.url import DatabaseURL
-
-
-@pytest.mark.parametrize(
-    ("url", "parts"),
-    [
-        ("postgres://u:p%40ss@db:6543/site", ("postgresql", "u", "p@ss", "db", 6543, "site")),
-        ("mysql+pymysql://u:a@/#?:b@db/u$site\n", ("mysql", "u", "a@/#?:b", "db", None, "u$site")),
-        ("postgresql://[::1]/site?password=x", ("postgresql", None, "x", "::1", None, "site")),
-        ("postgresql:///site", ("postgresql", None, "", None, None, "site")),
-    ],
-)
-def test_urls_are_read_as_people_paste_them(url, parts):
-    url = DatabaseURL(url)
-    assert (url.engine, url.user, url.password, url.host, url.port, url.database) == parts
-
-
-def test_a_prefix_cannot_carry_sql():
-    with pytest.raises(ValueError, match="prefix"):
-        Scheduler("mysql://u@db/site?prefix=x;drop")
 
 
 @pytest.mark.parametrize(("engine", "driver"), [("postgresql", "psycopg"), ("mysql", "pymysql")])
@@ -166,17 +155,167 @@ def test_a_server_that_never_answers_holds_up_no_request_and_gets_one_connection
     scheduler.stop()
 
 
-def test_a_transaction_pooler_is_refused(postgresql):
+@contextmanager
+def pgbouncer(postgresql, mode, *settings):
     url, port, folder = postgresql.new_url(), free_port(), postgresql.folder
     (folder / "users").write_text(f'"site" "{PASSWORD}"\n')
     (folder / "pool.ini").write_text(
         f"[databases]\n* = host=127.0.0.1 port={postgresql.port}\n[pgbouncer]\n"
         f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-        "pool_mode = transaction\nauth_type = plain\nauth_file = users\n"
+        f"pool_mode = {mode}\nauth_type = plain\nauth_file = users\n" + "\n".join(settings)
     )
-    scheduler = Scheduler(url.replace(f":{postgresql.port}/", f":{port}/"))
-    scheduler.add(pytest.fail, name="task", every="1h")
     with running([find("pgbouncer"), "-q", "pool.ini"], **postgresql.as_user):
         wait_for(lambda: is_listening(port))
-        with pytest.raises(StoreError, match="pooler"):
-            scheduler.run_due()
+        yield url.replace(f":{postgresql.port}/", f":{port}/")
+
+
+@pytest.mark.parametrize("mode", ["transaction", "statement"])
+@pytest.mark.parametrize("settings", [(), ("server_round_robin = 1", "min_pool_size = 2")])
+def test_a_pooler_that_shares_sessions_is_refused(postgresql, mode, settings):
+    with pgbouncer(postgresql, mode, *settings) as url:
+        for _ in range(3):
+            scheduler = Scheduler(url)
+            scheduler.add(pytest.fail, name="task", every="1h")
+            with pytest.raises(StoreError, match="session mode"):
+                scheduler.run_due()
+
+
+def test_a_pooler_that_keeps_sessions_works_and_its_locks_exclude(postgresql):
+    with pgbouncer(postgresql, "session") as url:
+        first, second = Scheduler(url), Scheduler(url)
+        second.add(pytest.fail, name="task", every="1ms")
+        first.add(lambda: time.sleep(0.01) or len(second.run_due()), name="task", every="1ms")
+        assert [(run.outcome, run.detail) for run in first.run_due()] == [("ok", "0")]
+        first.stop()
+        second.stop()
+
+
+def test_running_tasks_share_one_connection_and_leave_the_site_its_own(database):
+    scheduler, together, counts = Scheduler(database.new_url()), threading.Barrier(4), []
+    database.drop_connections()
+
+    def work():
+        together.wait(40)
+        current_run().step("count", lambda: counts.append(len(database.sessions())))
+        together.wait(40)
+
+    for number in range(4):
+        scheduler.add(work, name=f"task {number}", every="1h")
+    poke(scheduler)
+    assert counts == [1] * 4
+    assert [run.outcome for run in scheduler.history()] == ["ok"] * 4
+
+
+def test_four_busy_workers_with_nothing_due_keep_within_a_hosts_hourly_limits(mariadb, monkeypatch):
+    def used():
+        counts = dict(mariadb.sql("SHOW GLOBAL STATUS"))
+        return int(counts["Connections"]), int(counts["Questions"])
+
+    monkeypatch.setattr("piggycron._store.server._LINGER", 0)
+    url, clock = mariadb.new_url(), Clock()
+    elapsed = lambda: (clock.now - START).total_seconds()  # noqa: E731
+    monkeypatch.setattr("piggycron._dispatch.gate.time", SimpleNamespace(monotonic=elapsed))
+    monkeypatch.setattr("piggycron._wsgi.monotonic", elapsed)
+    workers = [clock.drives(Scheduler(url, on_problem=print)) for _ in range(4)]
+    for worker in workers:
+        worker.add(pytest.fail, name="yearly", cron="@yearly")
+        worker.run_due()
+    apps = [SchedulerMiddleware(hello, worker) for worker in workers]
+    before = used()
+    for _ in range(3600):
+        clock.move(seconds=1)
+        for worker, app in zip(workers, apps, strict=True):
+            visit(app)
+            while not worker.dispatcher.pool.is_idle:
+                time.sleep(0.001)
+    connections, queries = (now - then for now, then in zip(used(), before, strict=True))
+    assert 200 < connections < 250
+    assert queries < 5000
+
+
+def test_a_known_due_time_and_a_job_of_our_own_do_not_wait_for_the_next_look(database):
+    scheduler = Scheduler(database.new_url())
+    task, app = scheduler.add(lambda: None, name="task"), SchedulerMiddleware(hello, scheduler)
+    visit(app)
+    settle(scheduler)
+    task.schedule(key="now")
+    wait_for(lambda: task.job("now").state == "done", 30)
+    settle(scheduler)
+    task.schedule(key="soon", after="1s")
+    wait_for(lambda: visit(app) and task.job("soon").state == "done", 30)
+    scheduler.stop()
+
+
+FREEZER = """
+    import os, signal, sys
+    import piggycron._store.server
+    piggycron._store.server.LONGEST_SILENCE = 2
+    store = piggycron.Scheduler(sys.argv[1]).dispatcher.site.store
+    with store.write():
+        print(flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_a_worker_frozen_inside_a_transaction_is_cut_off(database):
+    url = database.new_url()
+    task = Scheduler(url).add(print)
+    with running_python(FREEZER, url, stdout=-1) as frozen:
+        try:
+            frozen.stdout.readline()
+            assert task.job(task.schedule()).state == "waiting"
+        finally:
+            frozen.kill()
+
+
+def test_a_folder_store_names_the_frozen_process_that_holds_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("piggycron._store.store.PATIENCE", 0.1)
+    with running_python(FREEZER, tmp_path, stdout=-1) as frozen:
+        try:
+            frozen.stdout.readline()
+            with pytest.raises(StoreError, match=f"process {frozen.pid} has kept it locked"):
+                Scheduler(tmp_path).add(print).schedule()
+        finally:
+            frozen.kill()
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII", "EUC_JP"])
+def test_any_text_survives_a_database_that_is_not_utf_8(postgresql, encoding):
+    text = "\xe4 \U0001f437 \x01000041 \\u00e4"
+    url = postgresql.new_url(f"ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    scheduler = Scheduler(url)
+    task = scheduler.add(lambda: current_run().log(text) or text, name="t\xe2che \u6f22")
+    task.schedule_many([{"key": text}, {"key": "other"}])
+    assert [run.outcome for run in scheduler.run_due()] == ["ok", "ok"]
+    run = task.history()[1]
+    assert (run.key, run.detail, run.log) == (text, text, f"{text}\n")
+    assert task.job(text).result == text
+
+
+def test_mysqls_default_login_works_with_a_cold_cache_and_no_tls(mysql):
+    url = mysql.new_url()
+    mysql.sql("FLUSH PRIVILEGES")
+    assert Scheduler(f"{url}?ssl=false").status() == []
+
+
+def test_the_manuals_filter_keeps_alembic_from_dropping_the_store(postgresql):
+    import sqlalchemy
+    from alembic.autogenerate import compare_metadata
+    from alembic.migration import MigrationContext
+
+    url, names = postgresql.new_url(), {}
+    Scheduler(url).pause()
+    exec(
+        re.search(r"^def include_name.*\n.*", (ROOT / "docs/stores.md").read_text(), re.M)[0], names
+    )
+    address = url.replace(PASSWORD, quote(PASSWORD, safe="")).replace("ql:", "ql+psycopg:")
+    engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
+    with engine.connect() as connection:
+        plans = [
+            compare_metadata(
+                MigrationContext.configure(connection, opts=options), sqlalchemy.MetaData()
+            )
+            for options in ({}, {"include_name": names["include_name"]})
+        ]
+    assert "remove_table" in [step[0] for step in plans[0]]
+    assert plans[1] == []

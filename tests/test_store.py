@@ -1,4 +1,4 @@
-"""What every kind of store must do. Each test runs on SQLite, PostgreSQL and MariaDB."""
+"""What every kind of store must do. Each test runs on SQLite and on each database server."""
 
 import sys
 import threading

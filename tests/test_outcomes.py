@@ -1,0 +1,490 @@
+"""Finished work stays finished, killed work resumes, and lost work is never healthy."""
+
+import sqlite3
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from datetime import timedelta
+
+import click
+import pytest
+from support import (
+    START,
+    errors,
+    health,
+    hello,
+    kill,
+    kinds,
+    outcomes,
+    poke,
+    python,
+    run_until_killed,
+    settle,
+    visit,
+    wait_for,
+)
+
+from piggycron import Scheduler, SchedulerMiddleware, StoreError, current_run
+
+
+class DetachedRow:
+    def __str__(self):
+        raise RuntimeError("not bound to a session")
+
+    @property
+    def __class__(self):
+        raise RuntimeError("not bound to a session")
+
+
+def endless():
+    cycle = []
+    cycle.append(cycle)
+    return cycle
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        sys.exit,
+        lambda: sys.exit(0),
+        lambda: click.command()(lambda: None).main([]),
+        DetachedRow,
+        lambda: 10**5000,
+        lambda: float("nan"),
+        lambda: "\x00\udcff" * 2_000_000,
+        endless,
+        lambda: current_run().step("exit", sys.exit),
+        lambda: current_run().each([0], sys.exit, in_doubt="skip"),
+    ],
+    ids=range(10),
+)
+def test_a_function_that_has_finished_is_ok_and_runs_once(deploy, clock, problems, finish):
+    scheduler = deploy()
+    task = scheduler.add(lambda: finish(), name="invoice", retries=2)
+    task.schedule()
+    for _ in range(2):
+        scheduler.run_due()
+        clock.move(minutes=5)
+    assert outcomes(task) == ["ok"]
+    assert problems == []
+
+
+def test_an_item_that_exits_with_an_error_fails_alone(scheduler):
+    scheduler.add(
+        lambda: current_run().each([2, 0], sys.exit, in_doubt="skip"), name="t"
+    ).schedule()
+    [run] = scheduler.run_due()
+    assert "2 of 2 items, 1 failed" in run.summary
+
+
+@contextmanager
+def locked_for(path, seconds):
+    with closing(sqlite3.connect(path / "piggycron.sqlite3", check_same_thread=False)) as db:
+        timer = threading.Timer(seconds, db.rollback)
+        yield lambda: (db.execute("BEGIN EXCLUSIVE"), timer.start()) and None
+        timer.join()
+
+
+def test_recording_outlasts_a_store_that_is_locked_for_a_while(scheduler, tmp_path, monkeypatch):
+    monkeypatch.setattr("piggycron._store.store.PATIENCE", 0.05)
+    scheduler.run_due()
+    with locked_for(tmp_path / "store", 0.6) as lock_it:
+        task = scheduler.add(lock_it, name="task", every="1h", retries=2)
+        scheduler.run_due()
+    assert outcomes(task) == ["ok"]
+
+
+def test_what_a_time_budget_left_unrecorded_is_recorded_at_a_later_look(tmp_path, monkeypatch):
+    monkeypatch.setattr("piggycron._store.store.PATIENCE", 0.05)
+    scheduler, other = Scheduler(tmp_path), Scheduler(tmp_path)
+    scheduler.run_due()
+    with closing(sqlite3.connect(tmp_path / "piggycron.sqlite3")) as db:
+        task = scheduler.add(
+            lambda: db.execute("BEGIN EXCLUSIVE") and None, name="task", every="1h"
+        )
+        terms = scheduler.dispatcher.terms("request", deadline=time.monotonic() + 2)
+        with pytest.raises(StoreError):
+            list(scheduler.dispatcher.engine.run_due(terms, "after-response", is_awaited=True))
+    other.add(pytest.fail, name="task", every="1h")
+    other.run_due()
+    scheduler.run_due()
+    assert outcomes(task) == ["ok"]
+
+
+@pytest.mark.parametrize("commit", range(1, 6))
+def test_a_commit_that_went_through_but_seemed_to_fail_repeats_nothing(postgresql, commit):
+    scheduler, done, commits = Scheduler(postgresql.new_url()), [], []
+    connection = scheduler.dispatcher.site.store.connection
+    end = connection.end
+
+    def lose_the_answer(verb, *, write):
+        end(verb, write=write)
+        if write and done and len(commits.append(1) or commits) == commit:
+            raise StoreError("the connection was lost")
+
+    connection.end = lose_the_answer
+    work = lambda n: current_run().each([n, -n], done.append, in_doubt="skip")  # noqa: E731
+    task = scheduler.add(work, name="task")
+    task.schedule_many([{"kwargs": {"n": n}} for n in (1, 2, 3)])
+    scheduler.run_due()
+    assert done == [1, -1, 2, -2, 3, -3]
+    assert outcomes(task) == ["ok"] * 3
+
+
+@pytest.fixture
+def transactional(tmp_path, problems):
+    rows = []
+
+    @contextmanager
+    def transaction():
+        scheduler.pending = []
+        yield
+        rows.extend(scheduler.pending)
+
+    scheduler = Scheduler(tmp_path, context=transaction, on_problem=problems.append)
+    return scheduler, rows
+
+
+@pytest.mark.parametrize("upset", ["pause", "defer", "fail"])
+def test_a_transaction_around_the_run_keeps_the_items_that_count_as_done(transactional, upset):
+    scheduler, rows = transactional
+
+    def insert(number):
+        if number == 2 and not task.history():
+            {
+                "pause": task.pause,
+                "defer": lambda: current_run().defer("1ms"),
+                "fail": dict().popitem,
+            }[upset]()
+        scheduler.pending.append(number)
+
+    work = lambda: current_run().each(range(5), insert, in_doubt="repeat")  # noqa: E731
+    task = scheduler.add(work, name="task", retries=1, retry_delay="1ms")
+    task.schedule()
+    wait_for(lambda: (scheduler.run_due(), task.resume(), "ok" in outcomes(task))[-1])
+    assert sorted(rows) == [0, 1, 2, 3, 4]
+
+
+def test_a_transaction_around_a_run_that_fails_is_rolled_back(transactional):
+    scheduler, rows = transactional
+    scheduler.add(lambda: scheduler.pending.append(1) or 1 / 0, name="task").schedule()
+    scheduler.run_due()
+    assert rows == []
+
+
+def test_a_context_that_fails_after_the_function_repeats_nothing_and_needs_a_person(tmp_path):
+    @contextmanager
+    def context():
+        yield
+        raise OSError("commit failed")
+
+    scheduler = Scheduler(tmp_path, context=context)
+    task = scheduler.add(lambda: None, name="task", retries=2)
+    task.schedule()
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]
+    assert "commit failed" in task.doubts()[0].detail
+    assert health(scheduler) == 503
+    assert task.dismiss_doubts() == 1
+    assert health(scheduler) == 200
+
+
+@pytest.mark.parametrize("in_doubt", ["skip", "repeat"])
+def test_three_kills_in_a_row_that_finish_nothing_fail_the_job(deploy, in_doubt):
+    scheduler = deploy()
+    work = lambda: current_run().each(range(6), lambda n: kill(), in_doubt=in_doubt)  # noqa: E731
+    task = scheduler.add(work, name="task")
+    task.schedule(key="k")
+    for _ in range(3):
+        run_until_killed(scheduler)
+    assert scheduler.run_due() == []
+    assert task.job("k").state == "failed"
+    assert health(scheduler) == 503
+
+
+@pytest.mark.parametrize("how", ["step", "each"])
+def test_kills_use_no_retry_while_the_job_gets_somewhere(deploy, how):
+    scheduler, calls = deploy(), []
+
+    def piece(number):
+        calls.append(number)
+        if calls.count(number) <= 2:
+            kill()
+
+    @scheduler.task
+    def task():
+        if how == "each":
+            current_run().each(range(3), piece, in_doubt="repeat")
+        for number in range(3) if how == "step" else ():
+            current_run().step("piece", piece, number)
+
+    task.schedule(key="k")
+    for _ in range(6):
+        run_until_killed(scheduler)
+        assert task.status().waiting_for == "resume"
+    [run] = scheduler.run_due()
+    assert (run.outcome, run.attempt) == ("ok", 1)
+
+
+def test_run_now_on_a_slots_failed_job_takes_only_what_is_left(deploy, clock):
+    scheduler, sent, broken = deploy(), [], {7}
+
+    def send(address):
+        assert address not in broken
+        sent.append(address)
+
+    work = lambda: current_run().each(range(20), send, in_doubt="skip")  # noqa: E731
+    task = scheduler.add(work, name="mailing", every="1d", retries=1)
+    for _ in range(2):
+        scheduler.run_due()
+        clock.move(minutes=5)
+    assert (task.status().failed_jobs, health(scheduler)) == (1, 503)
+    broken.clear()
+    task.run_now()
+    scheduler.run_due()
+    assert sorted(sent) == list(range(20))
+    assert health(scheduler) == 200
+
+
+def test_a_slots_failed_job_gives_way_to_the_next_slot(deploy, clock):
+    scheduler = deploy()
+    work = lambda: current_run().each([1], lambda n: n / (clock.now > START), in_doubt="skip")  # noqa: E731
+    task = scheduler.add(work, name="task", every="1h")
+    scheduler.run_due()
+    clock.move(hours=1)
+    scheduler.run_due()
+    assert outcomes(task) == ["failed", "ok"]
+    assert task.jobs(failed=True) == []
+
+
+def test_a_retry_never_delays_the_next_slot(scheduler, box):
+    ends = START + timedelta(hours=4, minutes=30)
+    task = scheduler.add(lambda: 1 / (box.now >= ends), name="task", every="5m", retries=10)
+    while task.status().last_outcome != "ok":
+        box.now = task.status().next_due
+        scheduler.run_due()
+    assert box.now == ends
+
+
+def test_a_job_with_the_key_run_now_waits_for_its_own_time(scheduler):
+    task = scheduler.add(lambda: None, name="task")
+    task.schedule(key="run-now", after="30d")
+    task.run_now()
+    assert [run.key for run in scheduler.run_due()] == [None]
+    assert task.job("run-now").state == "waiting"
+
+
+def test_cancelling_a_key_that_was_scheduled_again_ends_its_run_too(deploy):
+    scheduler = deploy()
+
+    @scheduler.task
+    def task():
+        task.schedule(key="k", after="1h")
+        assert task.cancel("k")
+        current_run().checkpoint()
+
+    task.schedule(key="k")
+    assert [run.outcome for run in scheduler.run_due()] == ["cancelled"]
+    assert task.jobs() == []
+
+
+def test_failed_jobs_are_unhealthy_and_reported_until_they_are_dealt_with(deploy, clock, problems):
+    scheduler = deploy()
+    task = scheduler.add(lambda n: 1 / n, name="task")
+    first, second, _ = task.schedule_many([{"kwargs": {"n": n}} for n in (0, 0, 1)])
+    scheduler.run_due()
+    assert health(scheduler) == 503
+    clock.move(hours=6)
+    scheduler.run_due()
+    assert "2 failed jobs" in problems[-1].detail
+    task.cancel(first)
+    assert health(scheduler) == 503
+    task.retry(second)
+    assert health(scheduler) == 200
+
+
+def test_a_job_whose_retry_expires_is_kept_as_failed(deploy, clock):
+    scheduler = deploy()
+    task = scheduler.add(lambda: 1 / 0, name="task", retries=1, retry_delay="1h", expires="30m")
+    task.schedule(key="k")
+    for _ in range(2):
+        scheduler.run_due()
+        clock.move(hours=1)
+    assert outcomes(task) == ["failed", "expired"]
+    assert "ZeroDivisionError" in task.job("k").error
+    assert health(scheduler) == 503
+
+
+@pytest.mark.parametrize(
+    "work", [{"after": "1h"}, {"after": "30d"}, {"key": "k", "cron": "@yearly"}]
+)
+def test_the_work_of_a_renamed_task_is_reported_as_stranded(deploy, clock, problems, work):
+    key = deploy().add(print, name="old").schedule(**work)
+    renamed = deploy()
+    renamed.add(print, name="new")
+    clock.move(days=7)
+    renamed.run_due()
+    assert [(problem.task, problem.kind) for problem in problems] == [("old", "stranded")]
+    assert health(renamed) == 503
+    renamed.find("old").cancel(key)
+    assert health(renamed) == 200
+
+
+def test_jobs_that_start_late_behind_a_backlog_are_overdue(deploy, clock):
+    scheduler = deploy()
+    task = scheduler.add(lambda: clock.move(minutes=10) or task.status().overdue, name="task")
+    task.schedule_many([{}] * 4)
+    assert [run.detail for run in scheduler.run_due()] == ["False", "True", "True", "False"]
+
+
+def test_a_hung_run_is_reported_every_six_hours_also_once_it_is_cancelled(deploy, clock, problems):
+    scheduler, other = deploy(), deploy()
+    other.add(pytest.fail, name="hung")
+
+    @scheduler.task
+    def hung():
+        hung.cancel("k")
+        for _ in range(25):
+            clock.move(hours=1, seconds=1)
+            other.run_due()
+
+    hung.schedule(key="k")
+    scheduler.run_due()
+    assert kinds(problems) == ["stuck"] * 5
+
+
+def test_a_hook_that_blocks_holds_up_no_task_and_no_other_report(tmp_path):
+    heard, release = [], threading.Event()
+    scheduler = Scheduler(tmp_path, on_problem=lambda p: heard.append(p.task) or release.wait(60))
+    for number in range(6):
+        scheduler.add(lambda: 1 / 0, name=f"bad {number}", every="1h")
+    good = scheduler.add(lambda: None, name="good")
+    visit(SchedulerMiddleware(hello, scheduler))
+    wait_for(lambda: len(heard) == 6)
+    visit(SchedulerMiddleware(lambda *call: [good.schedule().encode()], scheduler))
+    wait_for(good.history)
+    release.set()
+    settle(scheduler)
+
+
+@pytest.mark.parametrize("trigger", [None, lambda request: False])
+def test_a_job_from_a_generator_app_starts_with_no_further_request(scheduler, trigger):
+    task = scheduler.add(lambda: None, name="task")
+
+    def app(environ, start_response):
+        settle(scheduler)
+        yield task.schedule().encode()
+
+    list(visit(SchedulerMiddleware(app, scheduler, trigger=trigger)))
+    wait_for(task.history)
+
+
+def test_a_job_from_a_view_waits_until_the_view_has_returned(scheduler):
+    task, seen = scheduler.add(lambda: None, name="task"), []
+    app = SchedulerMiddleware(hello, scheduler)
+    visit(app)
+    settle(scheduler)
+    app.app = lambda *call: (task.schedule(), settle(scheduler), seen.extend(task.history()))
+    visit(app)
+    assert seen == []
+    wait_for(task.history)
+
+
+def test_a_call_that_a_kill_cut_off_is_made_by_another_process(deploy, problems):
+    doomed = deploy(on_problem=lambda problem: kill())
+    doomed.add(lambda: 1 / 0, name="task", every="1h")
+    run_until_killed(doomed)
+    for _ in range(2):
+        deploy().run_due()
+    assert kinds(problems) == ["failed"]
+
+
+def test_a_call_that_fails_is_tried_again_later_but_not_for_ever(deploy, clock):
+    calls = []
+    scheduler = deploy(on_problem=lambda problem: calls.append(clock.now) or 1 / 0)
+    scheduler.add(lambda: 1 / 0, name="task", every="1d")
+    for _ in range(20):
+        scheduler.run_due()
+        clock.move(minutes=10)
+    assert calls == [START + timedelta(minutes=20 * n) for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE piggycron_v2_jobs SET kwargs = '{' WHERE task = 'bad'",
+        "UPDATE piggycron_v2_jobs SET due_at = 'soon', wait = '?' WHERE task = 'bad'",
+        "UPDATE piggycron_v2_jobs SET wait = '?' WHERE task = 'bad'",
+        "UPDATE piggycron_v2_schedules SET rule = 'cron ?' WHERE task = 'bad'",
+        "UPDATE piggycron_v2_tasks SET reported = '[', runs = 'x' WHERE name = 'bad'",
+    ],
+)
+def test_one_tasks_damaged_rows_stop_no_other_task(scheduler, damage):
+    bad = scheduler.add(lambda: None, name="bad")
+    bad.schedule_many([{}, {"key": "k", "every": "1h"}])
+    with scheduler.dispatcher.site.store.write() as db:
+        db.execute(damage)
+    good = scheduler.add(lambda: None, name="good", every="1h")
+    poke(scheduler)
+    assert outcomes(good) == ["ok"]
+    assert [status.name for status in scheduler.status()] == ["bad", "good"]
+
+
+def test_a_worker_that_was_short_of_memory_looks_for_work_again(tmp_path):
+    code = """
+        import contextlib, resource, sys, time
+        from piggycron import Scheduler
+        scheduler, runs = Scheduler(sys.argv[1]), []
+        scheduler.add(lambda: runs.append(1), name="task", every="10ms")
+
+        def browse(done):
+            ends = time.monotonic() + 30
+            while not done() and time.monotonic() < ends:
+                with contextlib.suppress(MemoryError):
+                    scheduler.dispatcher.gate.wake()
+                    scheduler.poke()
+                    time.sleep(0.01)
+
+        browse(lambda: runs)
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        until = time.monotonic() + 1
+        resource.setrlimit(resource.RLIMIT_AS, (1, limits[1]))
+        browse(lambda: time.monotonic() > until)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        runs.clear()
+        browse(lambda: len(runs) > 2)
+        print(len(runs) > 2)
+    """
+    assert python(code, tmp_path).stdout == "True\n"
+
+
+def test_failures_are_logged_after_the_site_has_configured_logging(tmp_path):
+    code = """
+        import logging.config, sys
+        from piggycron import Scheduler
+        scheduler = Scheduler(sys.argv[1])
+        scheduler.add(lambda: 1 / 0, name="task", every="1h")
+        logging.config.dictConfig({"version": 1})
+        scheduler.run_due()
+    """
+    assert "task 'task' failed" in python(code, tmp_path).stderr
+
+
+def test_a_failure_is_logged_with_its_exception(scheduler, caplog):
+    scheduler.add(lambda: 1 / 0, name="task", every="1h")
+    scheduler.run_due()
+    assert errors(caplog) == ["task 'task' failed: ZeroDivisionError: division by zero"]
+    assert caplog.records[-1].exc_info[0] is ZeroDivisionError
+    assert caplog.text.count("Traceback") == 1
+
+
+def test_a_run_leaves_no_audit_hook_in_the_sites_process(tmp_path):
+    code = """
+        import sys
+        from piggycron import Scheduler
+        sys.addaudithook(lambda event, _: event == "sys.addaudithook" and print("hooked"))
+        scheduler = Scheduler(sys.argv[1])
+        scheduler.add(lambda: None, name="task", every="1h", lock="db")
+        print(scheduler.run_due()[0].outcome)
+    """
+    assert python(code, tmp_path).stdout == "ok\n"
