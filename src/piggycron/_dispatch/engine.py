@@ -15,7 +15,7 @@ from .._worker import look as looking
 from .._worker import monitors
 from .._worker.look import Look, OnFault, isolated
 from .._worker.problems import deliver
-from .._worker.site import Site, launch_lock, report_lock, run_locks
+from .._worker.site import Site, launch_lock, process_lock, report_lock, run_locks
 from .._worker.terms import Terms
 from .._worker.tidy import TIDY_LOCK, tidy
 from .._worker.worker import Turn, Worker
@@ -68,7 +68,8 @@ class Engine:
         for spec in list(self.site.specs.values()):
             if spec.name not in self._prepared:
                 self._prepared.add(spec.name)
-                names += run_locks(spec, 0) + [launch_lock(spec.name)] * spec.process
+                names += run_locks(spec, 0)
+                names += [launch_lock(spec.name), process_lock(spec.name, 0)] * spec.process
                 names += [report_lock(spec.name)] * (self.site.on_problem is not None)
         for name in names:
             self.site.store.connection.prepare_lock(name)
@@ -171,8 +172,10 @@ class Engine:
         if turn is None or earlier is None:
             return turn
         with self.site.store.read() as db:
-            runs = db.finished_runs(spec.name, KEPT_RUNS)
-        return turn._replace(runs=[run for run in reversed(runs) if run.number > earlier])
+            runs = {
+                run.number: run for run in (*turn.runs, *db.finished_runs(spec.name, KEPT_RUNS))
+            }
+        return turn._replace(runs=[runs[number] for number in sorted(runs) if number > earlier])
 
     def _latest_run(self, spec: TaskSpec) -> int:
         with self.site.store.read() as db:

@@ -15,6 +15,8 @@ from .schedules import Rule, make_rule
 from .text import check_count, check_flag, check_name, check_url, suggest
 
 MOST_CONCURRENCY = 100
+NO_RETRY = "piggycron_no_retry"
+"""An attribute of an error that came after the work was done."""
 
 ErrorTypes = tuple[type[BaseException], ...]
 
@@ -83,6 +85,8 @@ class TaskSpec(NamedTuple):
 
     def may_retry(self, error: BaseException | None) -> bool:
         """A kill or a timeout has no error for `retry_on` to judge, and may be retried."""
+        if getattr(error, NO_RETRY, False):
+            return False
         if error is None or isinstance(error, self.retry_on):
             return True
         # Items that failed in an earlier run of this attempt have left no error either.

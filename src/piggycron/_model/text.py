@@ -66,7 +66,8 @@ def absolute_path(option: str, value: object) -> str:
             f"{option}={path!r} must be an absolute path, since servers differ in their working "
             "directory; start it from Path(__file__).resolve().parent"
         )
-    return path.rstrip(os.sep) or os.sep
+    drive, rest = os.path.splitdrive(path)
+    return drive + (rest.rstrip(os.sep + (os.altsep or "")) or os.sep)
 
 
 def printable(text: str) -> str:

@@ -51,6 +51,8 @@ class Store:
             _check_driver(self._url.engine)
         else:
             self.folder = absolute_path("store", location)
+        self.location = self.folder or os.fsdecode(location)
+        """With its password, so never for showing."""
         self.is_scratch = scratch
         self.clock = clock
         self.orders = 0

@@ -106,5 +106,10 @@ def launch_lock(name: str) -> str:
     return f"launch-{name}"
 
 
+def process_lock(name: str, number: int) -> str:
+    """Held by a task's process for as long as it takes jobs, also between its turns."""
+    return f"process{number}-{name}"
+
+
 def report_lock(name: str) -> str:
     return f"report-{name}"
