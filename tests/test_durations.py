@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from piggycron._model.durations import describe_duration, parse_duration
+from piggycron._model.durations import describe_duration, parse_duration, parse_rate
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,16 @@ from piggycron._model.durations import describe_duration, parse_duration
         ("1 hour and 30 mins.", 5400),
         ("2 WEEKS", 1209600),
         ("Daily", 86400),
+        ("hour", 3600),
+        ("every 5 minutes", 300),
+        ("Every day", 86400),
+        ("an hour", 3600),
+        ("@hourly", 3600),
+        ("@every 90s", 90),
+        ("PT15M", 900),
+        ("P1DT2H", 93600),
+        ("01:30:00", 5400),
+        ("1 day, 2:00:00", 93600),
         (timedelta(milliseconds=250), 0.25),
     ],
 )
@@ -37,6 +47,10 @@ def test_durations_are_read_as_people_write_them(text, seconds):
         ("-5m", "negative"),
         ("1 month", "months"),
         ("2y", "years"),
+        ("P1M", "months"),
+        ("@monthly", "months"),
+        ("hours", "not a duration"),
+        ("P", "not a duration"),
         ("5M", "minutes or months"),
         ("1:30", "hours or minutes"),
         ("1,5h", "comma"),
@@ -71,3 +85,26 @@ def test_any_text_gives_a_positive_duration_or_a_value_error():
         except ValueError as error:
             assert str(error).startswith("every=")
     assert accepted > 50
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [
+        ("200/hour", (200, 3600)),
+        ("200 / h", (200, 3600)),
+        (" 200 Per Hour ", (200, 3600)),
+        ("200 an hour", (200, 3600)),
+        ("10/5 min", (10, 300)),
+        ("5/s", (5, 1)),
+        ("1,000/day", (1000, 86400)),
+    ],
+)
+def test_rates_are_read_as_people_write_them(text, rate):
+    assert parse_rate(text) == rate
+    assert parse_rate(str(parse_rate(text))) == rate
+
+
+@pytest.mark.parametrize("value", [200, "200", "0/hour", "1.5/s", "200/month", "5/M", "-1/h", "9/"])
+def test_unclear_rates_are_refused_with_the_value(value):
+    with pytest.raises(ValueError, match=f"^rate={value!r}"):
+        parse_rate(value)

@@ -1,9 +1,10 @@
 import random
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
 import pytest
+from dateutil import tz
 
 from piggycron._model.schedules import Every, make_rule
 
@@ -119,6 +120,13 @@ def test_the_next_slot_is_always_later_and_the_latest_is_the_last_that_has_come(
         ("0 7 * * Monday-Friday", "0 7 * * 1-5"),
         ("0 7 * * sun-sun", "0 7 * * 0"),
         ("*/60 * * * *", "@hourly"),
+        ("0 9 ? * MON", "0 9 * * 1"),
+        ("0 9 1 * ?", "0 9 1 * *"),
+        ("0 22-2 * * *", "0 0,1,2,22,23 * * *"),
+        ("50-10/10 22-3/2 * * *", "0,10,50 0,2,22 * * *"),
+        ("0 9 * * fri-mon", "0 9 * * 0,1,5,6"),
+        ("0 9 * * 7-2", "0 9 * * 0-2"),
+        ("0 9 30-1 nov-feb *", "0 9 1,30,31 1,2,11,12 *"),
     ],
 )
 def test_what_crontabs_hold_is_accepted(written, plain):
@@ -134,7 +142,9 @@ def test_what_crontabs_hold_is_accepted(written, plain):
         ("0 22-25 * * *", "hour field"),
         ("0 0 30 2 *", "day-of-month field"),
         ("0 0 * * funday", "day-of-week field"),
-        ("0 0 7 * * *", "5 fields"),
+        ("0 0 7 * * *", r"5 fields.*write '0 7 \* \* \*'"),
+        ("H 7 * * *", "write a number"),
+        ("@every 1h", "write every='1h'"),
         ("@reboot", "@hourly"),
         (5, "must be text"),
     ],
@@ -172,3 +182,37 @@ def test_any_expression_is_refused_clearly_or_has_a_next_slot():
             accepted += 1
             assert cron.first(NEW_YEAR) > NEW_YEAR and str(cron)
     assert accepted > 50
+
+
+@pytest.mark.parametrize(
+    ("options", "july_hour"),
+    [
+        ({"cron": "CRON_TZ=Asia/Tokyo 0 8 * * *"}, 23),
+        ({"timezone": "europe/berlin"}, 6),
+        ({"timezone": " America/New York"}, 12),
+        ({"timezone": tz.gettz("Europe/Berlin")}, 6),
+        ({"timezone": tz.gettz("America/Argentina/Salta")}, 11),
+        ({"timezone": tz.tzoffset("IST", 19800 + 1800)}, 2),
+        ({"timezone": tz.UTC}, 8),
+        ({"timezone": timezone(timedelta(hours=8))}, 0),
+        ({"timezone": "-05:00"}, 13),
+        ({"timezone": timezone(timedelta(hours=1), "CET")}, 7),
+    ],
+    ids=range(10),
+)
+def test_zones_work_as_people_give_them_also_once_stored(scheduler, box, options, july_hour):
+    box.now = datetime(2030, 7, 1, tzinfo=UTC)
+    scheduler.add(lambda: None, name="task").schedule(key="k", **{"cron": "0 8 * * *", **options})
+    assert [run.started.hour for run in box.advance("2d")] == [july_hour] * 2
+
+
+@pytest.mark.parametrize("zone", ["GMT+8", "UTC+8", "CEST", "IST", "JST", "PST", "Asia/Beijing"])
+def test_an_unknown_zone_gets_no_hint_at_one_that_is_hours_off(scheduler, zone):
+    with pytest.raises(ValueError, match="not a zone name") as refusal:
+        scheduler.add(print, cron="@daily", timezone=zone)
+    assert "Did you mean" not in str(refusal.value)
+
+
+def test_two_different_zones_for_one_expression_are_refused(scheduler):
+    with pytest.raises(ValueError, match="different zones"):
+        scheduler.add(print, cron="TZ=Asia/Tokyo 0 8 * * *", timezone="UTC")

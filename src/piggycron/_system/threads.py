@@ -79,6 +79,7 @@ class Helper:
     def result(self) -> Any:
         while not acquire(self._done, 1):
             pass
+        self._done.release()  # it may be asked again
         if self._error is not None:
             raise self._error
         return self._result
