@@ -51,6 +51,10 @@ def waitress(folder, port):
     return [BIN / "waitress-serve", f"--listen=127.0.0.1:{port}", "app:application"]
 
 
+def litespeed(folder, port):
+    return [sys.executable, Path(__file__).with_name("lswsgi_stand_in.py"), port]
+
+
 def reloader(folder, port):
     (folder / "develop.py").write_text(
         "import app, werkzeug\n"
@@ -153,6 +157,7 @@ HOSTS = {
     "passenger": passenger,
     "fastcgi": fastcgi,
     "cgi": cgi,
+    "litespeed": litespeed,
     "waitress": waitress,
     "reloader": reloader,
 }

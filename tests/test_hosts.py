@@ -2,15 +2,18 @@
 
 import os
 import signal
+import subprocess
+import time
 from collections import Counter
 from functools import partial
 from itertools import pairwise
 
 import pytest
-from servers import HOSTS, cgi, gunicorn, mod_wsgi, serving, uwsgi, uwsgi_without_threads
+from servers import HOSTS, cgi, gunicorn, litespeed, mod_wsgi, serving, uwsgi, uwsgi_without_threads
 from support import get, is_alive, lines, wait_for
 
 from piggycron import Scheduler
+from piggycron._doctor import examine
 
 APP = """
 import _thread, ctypes, os, time
@@ -154,7 +157,7 @@ def test_a_timer_runs_tasks_after_a_single_request(host, folder):
     assert {pid for *_, pid in ticks(folder)} == {worker}
 
 
-@pytest.mark.parametrize("host", ["uwsgi-no-threads", "cgi"])
+@pytest.mark.parametrize("host", ["uwsgi-no-threads", "cgi", "litespeed"])
 def test_asking_for_a_timer_without_threads_says_so_once(host, folder):
     write_app(folder, TICK.format(every="100ms"), timer=True)
     with serving(HOSTS[host], folder) as server:
@@ -337,3 +340,78 @@ def test_cgi_works_with_a_database_server(database, folder):
         for _ in range(3):
             assert get(server.port).status == 200
         assert [run.outcome for run in wait_for(Scheduler(url).history)] == ["ok"]
+
+
+def test_under_litespeed_work_leaves_no_zombie_and_no_worker_holds_the_store(store, folder):
+    write_app(folder, ITEMS.format(count=30, pause=0.02), store=repr(store))
+    with serving(litespeed, folder) as server:
+        worker = get(server.port).body.split()[1].decode()
+        assert [run.outcome for run in wait_for(Scheduler(store).history)] == ["ok"]
+        Scheduler(store).pause()
+        wait_for(lambda: not is_alive(lines(folder / "workers")[0]))
+        assert subprocess.run(["ps", "--ppid", worker], stdout=-3).returncode == 1
+    assert "under LiteSpeed" in str(list(examine(Scheduler(store))))
+
+
+def test_under_litespeed_a_task_and_the_site_do_not_share_a_connection(postgresql, folder):
+    url = postgresql.new_url().replace("@/#:", "%40%2F%23%3A").replace("ql:", "ql+psycopg:")
+    write_app(
+        folder,
+        f"import sqlalchemy\nengine = sqlalchemy.create_engine({url!r})\n"
+        "def session(name):\n"
+        "    with engine.connect() as db:\n"
+        "        note(name, db.scalar(sqlalchemy.text('SELECT pg_backend_pid()')))\n"
+        "scheduler.add(lambda: session('task'), name='task', every='1h')\n"
+        "site = lambda *call, site=site: session('view') or site(*call)",
+    )
+    with serving(litespeed, folder) as server:
+        get(server.port)
+        assert wait_for(lambda: outcomes(folder)) == ["ok"]
+        get(server.port)
+    [views] = set(lines(folder / "view"))
+    assert lines(folder / "task") != [views]
+
+
+@pytest.mark.parametrize("host", ["litespeed", "cgi"])
+def test_hosts_that_fork_do_not_ask_a_database_server_at_each_request(mariadb, folder, host):
+    url = mariadb.new_url()
+    hook = "os.register_at_fork(after_in_parent=lambda: note('forks', os.getpid()))\n"
+    write_app(folder, hook + TICK.format(every="1h"), store=repr(url))
+    with serving(HOSTS[host], folder) as server:
+        get(server.port)
+        wait_for(Scheduler(url).history)
+        settled = time.monotonic() + 7  # past the second look that follows work
+        wait_for(lambda: get(server.port) and time.monotonic() > settled)
+    assert len(lines(folder / "forks")) <= 4
+
+
+def test_gevent_workers_share_one_connection_between_views_and_tasks(database, folder):
+    url = database.new_url()
+    write_app(
+        folder,
+        "job = scheduler.add(lambda: current_run().step('s', time.sleep, 0.01), name='job')\n"
+        "import gevent\n"
+        "many = lambda: gevent.joinall([gevent.spawn(job.schedule) for _ in range(5)], raise_error=True)\n"
+        "site = lambda *call, site=site: many() and site(*call)",
+        store=repr(url),
+    )
+    with serving(HOSTS["gunicorn-gevent-preload"], folder) as server:
+        assert [get(server.port).status for _ in range(6)] == [200] * 6
+        wait_for(lambda: [run.outcome for run in Scheduler(url).history()] == ["ok"] * 30)
+    assert "Traceback" not in (folder / "log").read_text()
+
+
+def test_doctor_says_when_the_host_has_frozen_background_work(folder):
+    def warnings():
+        return [f.check for f in examine(Scheduler(folder / "store")) if f.check == "CPU"]
+
+    write_app(folder, SLOW.format(process=False, seconds=0))
+    with serving(gunicorn(), folder) as server:
+        worker = int(get(server.port).body.split()[1])
+        wait_for(lambda: lines(folder / "started"))
+        os.kill(worker, signal.SIGSTOP)
+        time.sleep(3)  # the length of the freeze
+        os.kill(worker, signal.SIGCONT)
+        wait_for(lambda: get(server.port) and warnings())
+        (folder / "release").touch()
+    assert "got no CPU" in (folder / "log").read_text()

@@ -31,6 +31,7 @@ class StoredLog:
         self._is_saving = self._save_is_planned = self._is_closed = False
 
     def write(self, text: str) -> None:
+        text = storable(text, len(text))
         with self._mutex:
             if self._is_closed or self._pid != os.getpid():
                 return
@@ -65,7 +66,7 @@ class StoredLog:
     def _text(self) -> str:
         with self._mutex:
             gap = f"\n[{self._left_out:,} characters left out]\n" if self._left_out else ""
-            return storable(f"{self._head}{gap}{self._tail}", LONGEST_LOG)
+            return f"{self._head}{gap}{self._tail}"
 
     def close(self) -> str:
         self._is_closed = True

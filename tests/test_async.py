@@ -1,0 +1,205 @@
+"""Async tasks, on a loop of their own and on an app's."""
+
+import asyncio
+import sys
+import threading
+
+import pytest
+from support import health, outcomes, settle, wait_for
+
+from piggycron import current_run
+
+
+@pytest.fixture(params=["own loop", "app's loop"])
+def start(request, scheduler):
+    """Sets off what is due, in the background."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    wait_for(loop.is_running)
+    scheduler.dispatcher.loop = loop if request.param == "app's loop" else None
+    yield lambda: (scheduler.dispatcher.gate.wake(), scheduler.poke())
+    scheduler.stop()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+def finish(scheduler, start):
+    start()
+    settle(scheduler)
+    return scheduler.history()[0]
+
+
+async def echo(value):
+    await asyncio.sleep(0)
+    return value
+
+
+def test_an_async_task_has_its_run_its_log_and_its_result(scheduler, start):
+    @scheduler.task
+    async def task(n):
+        current_run().log("hello")
+        current_run().checkpoint()
+        return await echo([n, current_run().key])
+
+    task.schedule(key="k", kwargs={"n": 1})
+    assert finish(scheduler, start).log == "hello\n"
+    assert task.job("k").result == [1, "k"]
+
+
+@pytest.mark.parametrize(("code", "outcome"), [(0, "ok"), (3, "failed")])
+def test_an_exit_ends_the_run_and_not_the_loop(scheduler, start, code, outcome):
+    async def task():
+        sys.exit(code)
+
+    scheduler.add(task).schedule_many([{}, {}])
+    finish(scheduler, start)
+    assert outcomes(scheduler.tasks["task"]) == [outcome] * 2
+
+
+@pytest.mark.parametrize("cause", ["timeout", "cancelled", "stopped"])
+def test_a_timeout_a_cancel_and_shutdown_cancel_it_between_checkpoints(scheduler, start, cause):
+    events = []
+
+    @scheduler.task(timeout="200ms" if cause == "timeout" else None)
+    async def task():
+        try:
+            events.append("began")
+            await asyncio.sleep(600)
+        except asyncio.CancelledError:
+            events.append(await echo("cleaned up"))
+
+    task.schedule(key="k")
+    start()
+    wait_for(lambda: events)
+    {"timeout": bool, "cancelled": lambda: task.cancel("k"), "stopped": scheduler.stop}[cause]()
+    assert wait_for(lambda: outcomes(task)) == [cause]
+    assert events == ["began", "cleaned up"]
+
+
+def test_steps_and_items_are_awaited_and_resume_also_side_by_side(scheduler, start):
+    calls = []
+
+    async def note(name):
+        calls.append(await echo(name))
+        if name == "b":
+            current_run().log("pausing")
+            await asyncio.to_thread(task.pause)
+        return name
+
+    async def addresses():
+        for address in "abc":
+            yield await echo(address)
+
+    @scheduler.task
+    async def task():
+        run = current_run()
+        steps = (
+            run.step("one", note, "x"),
+            run.step("two", lambda: note("y")),
+            run.step("3", str, 3),
+        )
+        loaded = await asyncio.gather(*steps)
+        await run.each(addresses(), lambda a: run.step("inner", note, a), in_doubt="skip")
+        return loaded
+
+    task.schedule(key="k")
+    assert finish(scheduler, start).outcome == "stopped"
+    task.resume()
+    finish(scheduler, start)
+    assert (sorted(calls[:2]), calls[2:]) == (["x", "y"], ["a", "b", "c"])
+    assert task.job("k").result == ["x", "y", "3"]
+
+
+def test_shutdown_lets_a_skip_item_finish_and_leaves_nothing_in_doubt(scheduler, start):
+    sent = []
+
+    async def send(item):
+        await asyncio.sleep(0.2)
+        sent.append(item)
+
+    @scheduler.task
+    async def task():
+        await current_run().each(range(1000), send, in_doubt="skip")
+
+    task.schedule()
+    start()
+    wait_for(lambda: sent)
+    scheduler.stop()
+    assert outcomes(task) == ["stopped"]
+    assert task.status().progress == f"{len(sent)} of 1,000 items"
+    assert health(scheduler) == 200
+
+
+def test_an_async_item_can_fail_defer_and_keep_to_a_rate(scheduler, box):
+    sent = []
+
+    async def send(item):
+        if item == 1 and box.now.minute == 0:
+            current_run().defer("1 min")
+        sent.append((item, f"{box.now:%H:%M}"))
+
+    @scheduler.task
+    async def task():
+        await current_run().each(range(4), send, in_doubt="skip", rate="4/hour")
+        await current_run().each([0], lambda n: echo(1 / n), in_doubt="skip")
+
+    task.schedule()
+    with pytest.raises(Exception, match="1 failed"):
+        box.advance("2h")
+    assert sent == [(0, "00:00"), (1, "00:01"), (2, "00:01"), (3, "01:01")]
+
+
+def test_a_plain_task_may_have_async_steps_and_items(scheduler, start):
+    def task():
+        current_run().each([1, 2], echo, in_doubt="skip")
+        return current_run().step("load", echo, "loaded")
+
+    scheduler.add(task).schedule()
+    assert finish(scheduler, start).detail == "loaded"
+
+
+def test_a_plain_task_that_runs_its_own_loop_keeps_its_plain_steps(scheduler):
+    async def main():
+        return current_run().step("plain", int, "7") + current_run().step("async", echo, 1)
+
+    scheduler.add(lambda: asyncio.run(main()), name="task").schedule()
+    assert scheduler.run_due()[0].detail == "8"
+
+
+def test_run_due_works_inside_an_async_test(scheduler):
+    async def test():
+        scheduler.add(echo).schedule(kwargs={"value": "fine"})
+        return scheduler.run_due()[0].detail
+
+    assert asyncio.run(test()) == "fine"
+
+
+def test_an_each_that_is_not_awaited_fails_the_run(scheduler, start):
+    async def task():
+        current_run().each([1], print, in_doubt="skip")
+
+    scheduler.add(task).schedule()
+    assert "unless you await them" in finish(scheduler, start).summary
+
+
+def test_a_run_whose_loop_ends_is_stopped_and_goes_on_later(scheduler):
+    began = threading.Event()
+
+    @scheduler.task
+    async def task():
+        if not began.is_set():
+            began.set()
+            await asyncio.sleep(600)
+
+    async def serve():
+        scheduler.dispatcher.loop = asyncio.get_running_loop()
+        scheduler.poke()
+        await asyncio.to_thread(began.wait, 30)
+
+    task.schedule()
+    asyncio.run(serve())
+    settle(scheduler)
+    scheduler.run_due()
+    assert outcomes(task) == ["stopped", "ok"]
