@@ -48,6 +48,7 @@ def piggycron(store, count=COUNT):
     for how in ("skip", "repeat"):
         each.schedule(kwargs={"how": how})
         rates[f"each, {how}"] = rate(scheduler.run_due, count)
+    scheduler.stop()
     assert all(s.last_outcome == "ok" and not s.waiting_jobs for s in scheduler.status())
     return rates
 

@@ -1,5 +1,6 @@
 """What a site pays for having piggycron: per request, per start, and in memory."""
 
+import asyncio
 import statistics
 import subprocess
 import sys
@@ -13,8 +14,7 @@ from measure import medians, seconds, show
 from servers import gunicorn, serving
 from support import get, poke, python, settle, wait_for
 
-from piggycron import Scheduler, SchedulerMiddleware, new_session
-from piggycron._model.rows import JobRow
+from piggycron import Scheduler, SchedulerMiddleware, asgi, new_session
 
 
 def app(environ, start_response):
@@ -51,6 +51,24 @@ def per_call(wsgi, number=100_000, **environ):
     return lambda: timeit.timeit("wsgi(environ, None)", globals=names, number=number) / number * 1e9
 
 
+async def asgi_app(scope, receive, send):
+    pass
+
+
+class EmptyASGI(Empty):
+    async def __call__(self, scope, receive, send):
+        await self.app(scope, receive, send)
+
+
+def per_await(app, number=50_000):
+    async def requests():
+        scope = {"type": "http"}
+        for _ in range(number):
+            await app(scope, None, None)
+
+    return lambda: seconds(lambda: asyncio.run(requests())) / number * 1e9
+
+
 def gate(folder):
     for count in (10, 1000):
         scheduler, jobs = Scheduler(folder / str(count)), schedule.Scheduler()
@@ -74,6 +92,17 @@ def gate(folder):
             f"{ns['ours'] / ns['empty']:.2f}x an empty middleware",
             f"{ns['ours'] / ns['clock']:.2f}x one that only reads the clock",
             f"adds {(ns['peer'] - ns['bare']) / (ns['ours'] - ns['bare']):.0f}x less than schedule",
+        )
+
+        ns = medians(
+            21,
+            empty=per_await(EmptyASGI(asgi_app)),
+            ours=per_await(asgi.SchedulerMiddleware(asgi_app, scheduler)),
+        )
+        show(
+            "  under ASGI",
+            f"{ns['ours']:.0f} ns",
+            f"{ns['ours'] / ns['empty']:.2f}x an empty middleware",
         )
 
         def gate_open(wsgi, scheduler=scheduler):
@@ -217,11 +246,9 @@ application = SchedulerMiddleware(site, scheduler)
 def backlog(folder):
     (folder / "app.py").write_text(BACKLOG)
     scheduler = Scheduler(folder / "store")
+    scheduler.add(bool, name="backlog")
     for count in (0, 100_000):
-        with scheduler.dispatcher.site.store.write() as db:
-            now = db.now()
-            for number in range(count):
-                db.add_job(JobRow("backlog", str(number), str(number), now, now))
+        scheduler.tasks["backlog"].schedule_many([{}] * count)
         with serving(gunicorn(), folder) as server:
             request = partial(get, server.port)
             times = [time.sleep(0.004) or seconds(request) * 1000 for _ in range(2000)]

@@ -8,8 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the tests' servers
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))  # the tests' servers
 
+import bulk
 import jobs
 import requests_and_memory
 import sweep
@@ -24,6 +25,12 @@ SECTIONS = {
     "latency": requests_and_memory.latency,
     "backlog": requests_and_memory.backlog,
     "jobs": jobs.throughput,
+    "bulk": bulk.against_huey,
+    "dbos": bulk.against_dbos,
+    "parallel": bulk.parallel,
+    "contention": bulk.contention,
+    "million": bulk.million,
+    "features": bulk.features,
     "sweep": sweep.sweep,
     "wide": wide.wide,
 }

@@ -7,12 +7,12 @@ from functools import partial
 
 import jobs
 import pytest
-from databases import MariaDB, PostgreSQL
+from databases import MariaDB, MySQL, PostgreSQL
 from measure import medians, seconds, show
 from werkzeug.test import Client
 
 from piggycron import Scheduler
-from piggycron._model.rows import JobRow, RunRow
+from piggycron._model.rows import RunRow
 from piggycron.admin import AdminApp, HealthApp
 
 
@@ -20,7 +20,8 @@ def build(folder, store, tasks, waiting):
     schedules = ('cron = "{} 3 * * *"', 'every = "1h {}s"')
     config = folder / "site.toml"
     config.write_text(
-        f'store = "{store}"\ntimezone = "Europe/Berlin"\n'
+        # Switched off, so that no background look falls among the timings.
+        f'enabled = false\nstore = "{store}"\ntimezone = "Europe/Berlin"\n'
         + "".join(
             f'[tasks.t{n}]\ncall = "os:getpid"\n{schedules[n % 2].format(n % 59 + 1)}\n'
             for n in range(tasks)
@@ -28,25 +29,29 @@ def build(folder, store, tasks, waiting):
     )
     scheduler = Scheduler.from_toml(config)
     scheduler.run_due()
-    with scheduler.dispatcher.site.store.write() as db:  # in one commit, to save minutes
-        now = db.now()
-        for n in range(waiting):
-            db.add_job(JobRow("t0", f"job-{n}", f"id-{n}", now + 1e6 + n, now + 1e6 + n))
-        for n in range(tasks * 100):
-            run = RunRow(
-                f"t{n % tasks}", -(n // tasks), "", now, 1, "request", now - n, 1, "ok", "done"
-            )
-            db._insert("runs", run)
+    scheduler.tasks["t0"].schedule_many({"after": f"{10 + n % 100}d"} for n in range(waiting))
+    with scheduler.dispatcher.site.store.write() as db:  # a full history, without the wait
+        run = RunRow(
+            "", 0, "", None, "", 0, db.now, 1, "request", db.now, "ok", None, None, 1, "done"
+        )
+        runs = [
+            run._replace(task=f"t{n % tasks}", number=-(n // tasks), started_at=db.now - n)
+            for n in range(tasks * 100)
+        ]
+        db.insert_many(RunRow, runs)
     return scheduler, config
 
 
 def time_interfaces(scheduler, config):
     admin = Client(AdminApp(scheduler, authorize=lambda request: True))
     command = [sys.executable, "-m", "piggycron", "--config", config]
-    scheduler._dispatcher.sandboxed = True  # no background looks among the timings
     work = {
         "one look": scheduler.run_due,
         "schedule()": partial(scheduler.tasks["t0"].schedule, after="1d"),
+        "schedule_many(1,000)": partial(
+            scheduler.tasks["t0"].schedule_many, [{"after": "1d"}] * 1000
+        ),
+        "job(key)": partial(scheduler.tasks["t0"].job, scheduler.tasks["t0"].schedule(after="1d")),
         "status()": scheduler.status,
         "history()": scheduler.history,
         "health URL": partial(Client(HealthApp(scheduler)).get, "/"),
@@ -70,7 +75,7 @@ def measure_store(name, folder, new_store):
 
 def wide(folder):
     measure_store("SQLite", folder, lambda name: folder / name)
-    for engine in (PostgreSQL, MariaDB):
+    for engine in (PostgreSQL, MariaDB, MySQL):
         try:
             server = engine()
         except pytest.skip.Exception as missing:

@@ -114,7 +114,11 @@ class MariaDB(Database):
     idle_limit = ("SET GLOBAL wait_timeout = 1", "SET GLOBAL wait_timeout = DEFAULT")
 
     def options(self):
-        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=8M"]
+        return [*self.places(), "--innodb-log-file-size=8M"]
+
+    def places(self):
+        # A starting server empties its temporary folder, so each needs its own.
+        return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
 
     def install(self):
         login = "--auth-root-authentication-method=normal"
@@ -142,7 +146,7 @@ class MySQL(MariaDB):
 
     def options(self):
         small = ["--innodb-redo-log-capacity=16M", "--performance-schema=OFF", "--skip-log-bin"]
-        return ["--no-defaults", f"--datadir={self.folder}/data", *small]
+        return [*self.places(), *small]
 
     def install(self):
         return [self.program, *self.options(), "--initialize-insecure"]

@@ -28,7 +28,7 @@ def lacks_threads() -> bool:
 
 def is_litespeed() -> bool:
     """lswsgi keeps the interpreter lock between requests, so threads stand still there too."""
-    return "lsapi_wsgi" in sys.modules or getattr(sys, "argv", None) == ["lswsgi"]
+    return len(arguments := getattr(sys, "argv", ())) == 1 and arguments[0].startswith("lswsgi")
 
 
 def threads_run() -> bool:
