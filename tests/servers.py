@@ -112,6 +112,7 @@ def mod_wsgi(folder, port, group="%{RESOURCE}", options=""):
 
 
 def passenger(folder, port):
+    require(sys.version_info < (3, 12), "Python 3.11, the last that Debian's Passenger can start")
     (folder / "public").mkdir(exist_ok=True)
     _script(folder, "passenger_wsgi.py", "")
     site = [

@@ -1,5 +1,7 @@
 """The manual's examples run, its links lead somewhere, and the package installs."""
 
+import logging
+import os
 import re
 import shutil
 import subprocess
@@ -8,8 +10,10 @@ import sys
 import pytest
 from support import ROOT, python, require
 
+import piggycron
 from piggycron import Scheduler
 
+REAL_HOME = os.path.expanduser("~")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -18,25 +22,48 @@ def blocks(page, language):
 
 
 CHECKS = {
-    "tasks.md": "assert len(runs) > 384",
-    "built-ins.md": "assert scheduler.tasks['delete_old_files']().errors == 0\n"
-    "assert str(BASE) in scheduler.tasks['disk-use']()",
+    "tasks.md": "assert [run.detail for run in scheduler.run_due()] == ['12 new items']",
+    "jobs.md": "scheduler.run_due()\nassert export.job(key).result == {'url': '/files/orders.csv'}",
+    "testing.md": "assert scheduler.history() == []",
     "long-work.md": "digest.schedule()\n"
     "assert {run.detail for run in scheduler.run_due()} == {'2 of 2 items', ''}\n"
     "assert rebuild_index.status().last_outcome == 'ok'",
-    "operating.md": "from werkzeug.test import Client\nos.environ['ADMIN_PASSWORD'] = 'pw'\n"
+    "asgi.md": "from fastapi.testclient import TestClient\nimport time\n"
+    "with TestClient(app) as client:\n"
+    "    key = client.post('/signup?name=Ann').json()\n"
+    "    for _ in range(2000): welcome.job(key).state == 'done' or time.sleep(0.02)\n"
+    "    assert welcome.job(key).progress == '1 of 1 items'\n"
+    "    assert [client.get(p).status_code for p in ('/tasks/', '/health')] == [403, 200]",
+    "operating.md": "scheduler.add(lambda: logging.warning('hi'), name='task', every='1h')\n"
+    "assert scheduler.run_due()[0].log == 'hi\\n'",
+    "admin-page.md": "from werkzeug.test import Client\nos.environ['ADMIN_PASSWORD'] = 'pw'\n"
     "get = lambda path, **more: Client(application).get(path, **more).status_code\n"
     "assert (get('/tasks'), get('/tasks', auth=('', 'pw')), get('/health')) == (401, 200, 200)",
-    "frameworks.md": "app = create_app()\nassert scheduler.run_due()[1].detail == app.name\n"
-    "assert app.test_client().get('/piggycron/').status_code == 403",
+}
+# The tests of their own subjects run the examples of these.
+TESTED_ELSEWHERE = {
+    "built-ins.md",
+    "cleanup.md",
+    "commands.md",
+    "django.md",
+    "flask.md",
+    "stores.md",
 }
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """The examples keep their store in the home folder."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES[1:] if blocks(page, "python") and page.name not in TESTED_ELSEWHERE],
+    ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, tmp_path):
-    (tmp_path / "uploads").mkdir()
     (tmp_path / "wsgi.py").write_text("\n".join(blocks(page, "python")))
     done = python(f"from wsgi import *\n{CHECKS[page.name]}", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -46,6 +73,21 @@ def test_the_config_example_runs(tmp_path):
     (tmp_path / "uploads").mkdir()
     (tmp_path / "site.toml").write_text(blocks(ROOT / "docs/operating.md", "toml")[0])
     assert [run.outcome for run in Scheduler.from_toml(tmp_path / "site.toml").run_due()] == ["ok"]
+
+
+def test_the_reference_names_everything_that_is_public():
+    reference = (ROOT / "docs/reference.md").read_text()
+    classes = [getattr(piggycron, name) for name in piggycron.__all__]
+    members = [
+        name
+        for kind in classes
+        if isinstance(kind, type) and not issubclass(kind, Exception | logging.Handler)
+        for name in {**vars(kind), **getattr(kind, "__annotations__", {})}
+        if not name.startswith("_") and name not in ("of", "app", "recall", "remember")
+    ]
+    assert [
+        n for n in (*piggycron.__all__, *members) if not re.search(rf"[`.]{n}\b", reference)
+    ] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -61,7 +103,9 @@ def test_links_lead_to_files_and_headings(page):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_readmes_example_outside_the_checkout(source, tmp_path):
     def run(*command, cwd=tmp_path):
-        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+        # pip's settings may be in the real home.
+        environ = {**os.environ, "HOME": REAL_HOME} if "pip" in command else None
+        done = subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import zipfile
+from collections import Counter
 from contextlib import closing
 from datetime import timedelta
 
@@ -21,25 +22,50 @@ from piggycron import Scheduler
 from piggycron.testing import sandbox
 
 
-def test_each_site_gets_its_digest_at_seven_local_time(tmp_path, monkeypatch):
+def test_the_newsletter_reaches_everyone_once_within_the_hosts_limit(tmp_path, monkeypatch):
     inbox = []
 
-    class Keep(Message):
+    class BusyAtFirst(Message):
+        async def handle_MAIL(self, server, session, envelope, address, options):
+            envelope.mail_from = None if (len(inbox), box.now) == (50, START) else address
+            return "250 OK" if envelope.mail_from else "451 Try again later"
+
         def handle_message(self, message):
             inbox.append((box.now.hour, message["To"]))
 
-    smtp = Controller(Keep(), hostname="127.0.0.1", port=free_port(), ready_timeout=30)
-    monkeypatch.setenv("DIGEST_VAR", str(tmp_path))
-    monkeypatch.setenv("DIGEST_SMTP", f"127.0.0.1:{smtp.port}")
-    (tmp_path / "berlin.txt").write_text("a@example.org\nb@example.org\n")
-    (tmp_path / "tokyo.txt").write_text("a@example.org\n")
+    smtp = Controller(BusyAtFirst(), hostname="127.0.0.1", port=free_port(), ready_timeout=30)
+    monkeypatch.setenv("NEWSLETTER_VAR", str(tmp_path))
+    monkeypatch.setenv("NEWSLETTER_SMTP", f"127.0.0.1:{smtp.port}")
+    everyone = [f"reader{number}@example.org" for number in range(300)]
+    (tmp_path / "subscribers.txt").write_text("\n".join(everyone))
+    example = runpy.run_path(EXAMPLES / "newsletter.py")
     smtp.start()
     try:
-        with sandbox(runpy.run_path(EXAMPLES / "digest.py")["scheduler"], now=START) as box:
-            box.advance("2d")
+        with sandbox(example["scheduler"], now=START) as box:
+            example["newsletter"].schedule(kwargs={"subject": "News", "text": "Hello"})
+            box.advance("1d")
     finally:
         smtp.stop()
-    assert inbox == [(6, "a@example.org"), (6, "b@example.org"), (22, "a@example.org")] * 2
+    assert [address for _, address in inbox] == everyone
+    assert Counter(hour for hour, _ in inbox) == {0: 50, 1: 200, 2: 50}
+
+
+def test_each_customer_gets_a_report_on_their_own_monday_morning(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPORTS_VAR", str(tmp_path))
+    example = runpy.run_path(EXAMPLES / "reports.py")
+    client = Client(example["application"])
+    with sandbox(example["scheduler"], now=START) as box:
+        for customer, zone in ((7, "Asia/Tokyo"), (8, "America/Lima")):
+            client.post("/subscribe", data={"customer": customer, "zone": zone})
+        runs = box.advance("7d")
+        client.post("/unsubscribe", data={"customer": 8})
+        runs += box.advance("7d")
+        assert client.get("/report?customer=7").text == "orders of customer 7 since 06 January\n"
+    assert [(run.key[-1], f"{run.started:%a %H}") for run in runs] == [
+        ("7", "Sun 23"),
+        ("8", "Mon 13"),
+        ("7", "Sun 23"),
+    ]
 
 
 def test_a_failed_nightly_import_is_retried_without_downloading_again(tmp_path, monkeypatch):
