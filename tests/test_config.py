@@ -4,6 +4,7 @@ import time
 import pytest
 
 from piggycron import Scheduler
+from piggycron._loader import load_scheduler
 
 CLEANUP = """store = "var/piggycron"
 timezone = "Europe/Berlin"
@@ -77,7 +78,10 @@ def test_calls_arguments_hooks_and_disabled_tasks(load, tmp_path):
         ('"uploads"', '"."', "directory holds the config file"),
         ('"uploads"', '"files\\temp"', "forward slashes"),
         (', older_than = "1ms"', "", "older_than is missing"),
-        (", older_than", ",\nolder_than", "one line"),
+        pytest.param(
+            *(", older_than", ",\nolder_than", "one line"),
+            marks=pytest.mark.skipif(sys.version_info >= (3, 15), reason="TOML 1.1 allows it"),
+        ),
         ('"var/piggycron"', '"$STORE"', "not expanded"),
         ('builtin = "delete_old_files"', 'call = "os"', "is not a function"),
         ('store = "var/piggycron"', "", "store is missing"),
@@ -94,3 +98,12 @@ def test_a_mistake_names_the_file_the_task_and_the_key(load, tmp_path, old, new,
 def test_another_encoding_is_refused_with_the_fix(load, encoding):
     with pytest.raises(ValueError, match="save it with the encoding UTF-8"):
         load(CLEANUP, encoding)
+
+
+def test_a_drive_letter_is_part_of_the_apps_path(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    (folder := tmp_path / "C:").mkdir()
+    code = f"import piggycron\nours = piggycron.Scheduler({str(tmp_path)!r})"
+    (folder / "on_a_drive.py").write_text(code)
+    found = load_scheduler(f"{folder}/on_a_drive.py:ours")
+    assert found is sys.modules.pop("on_a_drive").ours

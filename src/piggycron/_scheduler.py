@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from ._dispatch.dispatcher import NO_TIMER, Dispatcher
 from ._model.records import Problem, RunRecord, TaskStatus
+from ._model.schedules import make_rule
 from ._model.spec import Options, TaskSpec, check_function, declare
 from ._model.text import PathLike, check_count, check_flag, check_name, suggest
 from ._model.zones import parse_zone
@@ -38,14 +39,15 @@ class Scheduler:
         self,
         store: PathLike,
         *,
-        timezone: str | tzinfo = "UTC",
+        timezone: str | tzinfo | None = None,
         context: Context | None = None,
         on_problem: Callable[[Problem], object] | None = None,
         max_threads: int | None = None,
         import_name: str | None = None,
         enabled: bool = True,
     ) -> None:
-        self.timezone = parse_zone(timezone)
+        self.timezone = parse_zone("UTC" if timezone is None else timezone)
+        self._has_own_zone = timezone is not None
         self._enabled = check_flag("enabled", enabled)
         if _switch() not in _ON + _OFF:
             raise ValueError(f"{_SWITCH}={os.environ[_SWITCH]!r:.40} must be 0 or 1")
@@ -57,6 +59,7 @@ class Scheduler:
         self.dispatcher = Dispatcher(self._site, max_threads, lambda: self.enabled)
         """For piggycron's own adapters, page and command line. It may change in any release."""
         self._tasks: dict[str, Task[..., Any]] = {}
+        self._options: dict[str, Options] = {}
         if context is not None:
             self.add_context(context)
         # Another process has a different __main__.
@@ -90,6 +93,19 @@ class Scheduler:
         if factory not in self._site.contexts:
             self._site.contexts.insert(0, factory)
 
+    def follow_timezone(self, zone: str | tzinfo) -> None:
+        """For adapters: use the framework's zone wherever none was given, in earlier tasks too."""
+        if self._has_own_zone:
+            return
+        self.timezone, specs = parse_zone(zone), dict(self._site.specs)
+        for name, task in self._tasks.items():
+            given, spec = self._options[name], specs[name]
+            when = given.get("every"), given.get("cron"), given.get("timezone")
+            specs[name] = spec._replace(rule=make_rule(*when, self.timezone))
+            # In place, since the site's modules hold these handles.
+            Task.__init__(task, specs[name], self.dispatcher, self.timezone)
+        self._site.specs = specs
+
     def add(self, func: Callable[P, R], **options: Unpack[Options]) -> Task[P, R]:
         spec = declare(func, options, self.timezone)
         if spec.name in self._tasks:
@@ -102,7 +118,7 @@ class Scheduler:
         task: Task[P, R] = Task(spec, self.dispatcher, self.timezone)
         # A new dict, since a background thread may be going through the old one.
         self._site.specs = {**self._site.specs, spec.name: spec}
-        self._tasks[spec.name] = task
+        self._tasks[spec.name], self._options[spec.name] = task, options
         self.dispatcher.gate.open_within(0)
         return task
 
@@ -123,9 +139,18 @@ class Scheduler:
         if name in self._tasks:
             return self._tasks[name]
         with self._site.store.read() as db:
-            if name.isprintable() and db.task(name) is not None:
-                return Task(TaskSpec(name), self.dispatcher, self.timezone)
-        raise LookupError(f"there is no task {name!r}.{suggest(name, self._tasks)}")
+            if not name.isprintable() or db.task(name) is None:
+                raise LookupError(f"there is no task {name!r}.{suggest(name, [*self._tasks])}")
+        if self._declare_late(name):
+            return self._tasks[name]
+        return Task(TaskSpec(name), self.dispatcher, self.timezone)
+
+    def _declare_late(self, name: str) -> bool:
+        """A task that this process has merely not imported yet is no orphan."""
+        if self._site.declare_late is not None:
+            with self.dispatcher.complaints.contained(name):
+                self._site.declare_late(name)
+        return name in self._tasks
 
     def poke(self) -> None:
         """Start whatever is due, in the background. Returns at once and never raises."""
@@ -167,7 +192,9 @@ class Scheduler:
         self.dispatcher.gate.wake()
 
     def status(self) -> list[TaskStatus]:
-        return read_status(self._site)
+        statuses = read_status(self._site)
+        found = [status for status in statuses if status.orphan and self._declare_late(status.name)]
+        return read_status(self._site) if found else statuses
 
     def history(self, limit: int = 100) -> list[RunRecord]:
         """The finished runs of all tasks, newest first."""
