@@ -8,6 +8,8 @@ from django.middleware.csrf import get_token
 from django.urls import include, path
 from django.utils.html import format_html
 
+from piggycron.django import schedule_on_commit
+
 from .tasks import welcome
 
 HOME = """<form method="post"><input type="hidden" name="csrfmiddlewaretoken" value="{}">
@@ -19,7 +21,7 @@ def home(request):
     if request.method == "POST":
         user = User.objects.create_user(f"guest-{secrets.token_hex(3)}")
         # On commit, or the job could run before its user exists, or after a rollback.
-        transaction.on_commit(lambda: welcome.schedule(kwargs={"user_id": user.pk}))
+        schedule_on_commit(welcome, kwargs={"user_id": user.pk})
     return HttpResponse(format_html(HOME, get_token(request)))
 
 

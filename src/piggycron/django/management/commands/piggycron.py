@@ -5,10 +5,12 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandParser
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from ...._cli.base import MISTAKE
 from ...._cli.commands import run_for
-from ...apps import site_scheduler
+from ...apps import site_config
 
 
 class Command(BaseCommand):
@@ -28,9 +30,15 @@ class Command(BaseCommand):
         ours.add_argument("--settings")
         ours.add_argument("--pythonpath")
         arguments = ours.parse_known_args(args)[1]
+        site = site_config()
+        site.import_urlconf()
+        try:
+            scheduler = site.scheduler
+        except ImproperlyConfigured as error:
+            raise CommandError(error, returncode=MISTAKE) from None
         try:
             with redirect_stdout(options.get("stdout") or sys.stdout):  # from call_command()
-                run_for(site_scheduler(), arguments or ["--help"], "manage.py piggycron")
+                run_for(scheduler, arguments or ["--help"], "manage.py piggycron")
         except SystemExit as exit:
             if exit.code:
                 raise
