@@ -10,18 +10,26 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 from support import Clock, Killed
 
 from piggycron import Scheduler, current_run
 from piggycron._store import Store
 
 ITEMS = range(3)
+INTERVAL = timedelta(hours=5)
 RATE, WINDOW = 2, timedelta(hours=1)
-RULES = [{"cron": "0 7 * * *"}, {"cron": "30 7,19 * * *"}, {"every": "5h"}, {}]
+RULES = [{"cron": "0 7 * * *"}, {"cron": "30 7,19 * * *"}, {"every": INTERVAL}, {}]
 
 keys = st.sampled_from("ab")
 versions = st.integers(0, 1)
@@ -48,8 +56,10 @@ class Life(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder, self.clock = tempfile.mkdtemp(), Clock()
+        self.clock.move(seconds=1)
         self.jobs, self.problems, self.upsets, self.starts = [], [], [], []
         self.slot_items, self.running, self.faults = Counter(), [], []
+        self.slots, self.by_hand, self.kills = {}, set(), 0
         self.paused, self.went_back, self.latest = set(), False, self.clock.now
         self.sites = [self.start_worker(rule) for rule in RULES[:2]]
 
@@ -66,7 +76,7 @@ class Life(RuleBasedStateMachine):
         clock = lambda: self.clock.now.timestamp()  # noqa: E731
         site.dispatcher.site.real_store = Store(self.folder, scratch=True, clock=clock)  # no syncs
         site.add(self.mail, retries=1, concurrency=1)
-        site.add(self.digest, retries=1, **rule)
+        site.add(partial(self.digest, "every" in rule), retries=1, **rule)
         site.add(self.report)
         site.add(lambda: self.starts.append(self.clock.now), name="paced", rate=f"{RATE}/hour")
         return site
@@ -79,13 +89,19 @@ class Life(RuleBasedStateMachine):
 
     def mail(self, number):
         job = self.jobs[number]
+        self.expect("mail" not in self.paused, "a paused task ran")
         self.expect(not job.is_done, "a finished job ran again")
         self.expect(self.went_back or job.due <= self.clock.now, "a job ran early")
         self.each_item(job.items, None)
         job.is_done = True
 
-    def digest(self):
-        self.each_item(self.slot_items, ("digest", current_run().due_at))
+    def digest(self, is_interval):
+        slot, now = current_run().due_at, self.clock.now
+        if slot not in self.by_hand and slot not in self.slots:
+            is_early = is_interval and any(now - at < 0.9 * INTERVAL for at in self.slots.values())
+            self.expect(self.went_back or not is_early, "an interval was cut short")
+            self.slots[slot] = now
+        self.each_item(self.slot_items, ("digest", slot))
 
     def report(self):
         self.each_item(self.slot_items, (current_run().key, current_run().due_at))
@@ -94,7 +110,7 @@ class Life(RuleBasedStateMachine):
         run = current_run()
         self.expect(run.task not in self.running, "a task overlapped itself")
         self.running.append(run.task)
-        is_cron_slot = slot and run.due_at.second == 0
+        is_cron_slot = slot and run.due_at.second == 0  # the clock is never on a whole minute
 
         def send(item):
             upset, name = self.upsets.pop() if self.upsets else "none", (slot, item)
@@ -112,6 +128,7 @@ class Life(RuleBasedStateMachine):
 
     def upset(self, upset, run):
         if upset == "kill":
+            self.kills += 1
             raise Killed
         if upset == "pause":
             self.pause(1, run.task)
@@ -119,7 +136,8 @@ class Life(RuleBasedStateMachine):
             self.cancel(1, run.key)
         elif upset == "replace" and run.task == "mail":
             self.schedule(1, run.key, 0, 0)
-        elif upset == "look":
+            self.upsets.append("fail")
+        elif upset == "look" and len(self.running) == 1:
             with suppress(Killed):
                 self.sites[1].run_due()
 
@@ -135,6 +153,9 @@ class Life(RuleBasedStateMachine):
         self.sites[version].tasks["mail"].schedule(
             key=key, at=due, priority=priority, kwargs=kwargs
         )
+
+    def wanted(self):
+        return [job for job in self.jobs if job.is_wanted]
 
     def unwant(self, key):
         for job in self.jobs:
@@ -162,9 +183,11 @@ class Life(RuleBasedStateMachine):
 
     @rule(version=versions)
     def run_now(self, version):
-        # Each at a time of its own, which no cron slot has, to tell its job from the others.
-        self.move_clock(timedelta(seconds=1 + (self.clock.now.second == 59)))
+        # At a time of its own, to tell its job from the others.
+        self.move_clock(timedelta(milliseconds=1))
+        self.by_hand.add(self.clock.now)
         self.sites[version].tasks["digest"].run_now()
+        self.move_clock(timedelta(milliseconds=1))
 
     @rule(version=versions, task=tasks)
     def pause(self, version, task):
@@ -189,11 +212,28 @@ class Life(RuleBasedStateMachine):
 
     @rule(version=versions, upsets=upsets, then=st.sampled_from([0, 2, 420]))
     def serve(self, version, upsets, then):
-        self.upsets, was_paused = list(upsets), "mail" in self.paused
+        self.upsets = list(upsets)
         with suppress(Killed):
-            runs = self.sites[version].run_due()
-            assert not (was_paused and any(run.task == "mail" for run in runs))
+            self.sites[version].run_due()
         self.move_clock(timedelta(minutes=then))
+
+    @initialize(first=st.sampled_from(RULES), second=st.sampled_from(RULES))
+    def start(self, first, second):
+        for version, rule_ in enumerate((first, second)):
+            self.deploy(version, rule_)
+            self.serve(version, [], 420)
+
+    @rule(version=versions, key=keys, upsets=upsets, with_rule=st.sampled_from([None, *RULES]))
+    def schedule_and_serve(self, version, key, upsets, with_rule):
+        self.schedule(version, key, 0, 0)
+        if with_rule is not None:
+            self.store_or_remove_a_schedule(version, key, with_rule)
+        self.serve(version, upsets, 2)
+
+    @rule(hours=st.lists(st.sampled_from([1, 5, 12, 24, 24, -24, -60]), min_size=2, max_size=6))
+    def serve_for_days(self, hours):
+        for version, by in enumerate(hours):
+            self.serve(version % 2, [], 60 * by)
 
     # The promises
 
@@ -203,7 +243,7 @@ class Life(RuleBasedStateMachine):
 
     @invariant()
     def no_job_is_lost_and_its_state_is_true(self):
-        for job in (job for job in self.jobs if job.is_wanted):
+        for job in self.wanted():
             stored = self.sites[0].tasks["mail"].job(job.key)
             if job.is_done:  # and perhaps so long ago that it was pruned
                 assert stored is None or stored.state == "done"
@@ -215,11 +255,12 @@ class Life(RuleBasedStateMachine):
     def statuses_agree_with_the_jobs(self):
         for status in self.sites[0].status():
             task = self.sites[0].tasks[status.name]
-            assert status.waiting_jobs == len(task.jobs())
+            assert status.waiting_jobs == len(task.jobs(limit=1000))
             assert status.failed_jobs == len(task.jobs(failed=True))
             assert status.stored_schedules == len(task.schedules())
             assert status.doubts == len(task.doubts())
             assert not status.running
+            assert status.name != "mail" or status.failed_jobs <= len(self.wanted())
             assert not (status.healthy and (status.failed_jobs or status.doubts))
 
     @invariant()
@@ -232,17 +273,18 @@ class Life(RuleBasedStateMachine):
         site, self.upsets = self.sites[0], []
         self.clock.now = self.latest + timedelta(days=3)
         for name, task in site.tasks.items():
-            task.resume()
-            for _ in range(3 + len(task.jobs()) * (name == "paced")):
+            self.resume(0, name)
+            for _ in range(3 + len(task.jobs(limit=1000)) * (name == "paced")):
                 self.retry(0, name)
                 site.run_due()
                 self.clock.move(hours=1)
         site.run_due()
         self.tasks_saw_no_broken_promise()
-        for job in (job for job in self.jobs if job.is_wanted):
+        for job in self.wanted():
             assert job.is_done
             assert len(job.items) == len(ITEMS)
         doubts = sum(task.dismiss_doubts() for task in site.tasks.values())
+        assert doubts == self.kills
         assert doubts <= [problem.kind for problem in self.problems].count("in_doubt")
         assert [status for status in site.status() if not status.healthy] == []
         assert sum(status.waiting_jobs for status in site.status()) == 0
@@ -254,6 +296,7 @@ def test_the_promises_hold_through_any_life_of_a_site():
         stateful_step_count=40,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # shrinking a failure takes many minutes
         suppress_health_check=list(HealthCheck),
     )
     seeded = seed(int(os.environ.get("PIGGYCRON_TEST_SEED", 12)))(Life)

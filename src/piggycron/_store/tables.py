@@ -45,11 +45,12 @@ _STORED_AND_FREE = f"""s."key" IS NOT NULL AND (SELECT COUNT(*) FROM piggycron_v
     WHERE j.task = s.task AND j."key" = s."key" AND {_HOLDS_SCHEDULE}) = 0"""
 _DECLARED_IS_HELD = f"""(SELECT COUNT(*) FROM piggycron_v2_jobs j
     WHERE j.task = t.name AND j."key" IS NULL AND {_HOLDS_SCHEDULE})"""
+# MySQL follows the index in these only if the order names the task too.
 _FIRST_JOB = f"""(SELECT j.due_at FROM piggycron_v2_jobs j
-    WHERE j.task = t.name AND {_STARTABLE} ORDER BY j.due_at LIMIT 1)"""
+    WHERE j.task = t.name AND {_STARTABLE} ORDER BY j.task, j.due_at LIMIT 1)"""
 _FIRST_STORED_SLOT = f"""CASE WHEN t.stored_schedules > 0 THEN (
     SELECT s.due_at FROM piggycron_v2_schedules s
-    WHERE s.task = t.name AND {_STORED_AND_FREE} ORDER BY s.due_at LIMIT 1) END"""
+    WHERE s.task = t.name AND {_STORED_AND_FREE} ORDER BY s.task, s.due_at LIMIT 1) END"""
 
 
 class TaskView(NamedTuple):
