@@ -11,6 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))  # the tests' servers
 
 import bulk
+import django_tasks_latency
 import jobs
 import requests_and_memory
 import sweep
@@ -31,6 +32,7 @@ SECTIONS = {
     "contention": bulk.contention,
     "million": bulk.million,
     "features": bulk.features,
+    "django": django_tasks_latency.latency,
     "sweep": sweep.sweep,
     "wide": wide.wide,
 }

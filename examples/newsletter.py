@@ -29,7 +29,11 @@ def newsletter(subject, text):
 
         def send(address):
             message = EmailMessage()
-            message["From"], message["To"], message["Subject"] = "news@example.org", address, subject
+            message["From"], message["To"], message["Subject"] = (
+                "news@example.org",
+                address,
+                subject,
+            )
             message.set_content(text)
             try:
                 smtp.send_message(message)

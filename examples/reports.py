@@ -32,7 +32,9 @@ def site(request):
     if (request.method, request.path) == ("POST", "/subscribe"):
         zone = request.form.get("zone", "UTC")
         try:
-            report.schedule(key=key, cron="0 8 * * mon", timezone=zone, kwargs={"customer": customer})
+            report.schedule(
+                key=key, cron="0 8 * * mon", timezone=zone, kwargs={"customer": customer}
+            )
         except ValueError as mistake:
             return Response(f"{mistake}\n", 400)
     elif (request.method, request.path) == ("POST", "/unsubscribe"):

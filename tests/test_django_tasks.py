@@ -213,3 +213,19 @@ def test_on_wagtail_a_page_behind_the_catch_all_is_found_by_a_check(wagtail):
     assert "piggycron" not in wagtail.manage("check", status=None)
     resolve = "from django.urls import resolve; print(resolve('/piggycron/').url_name)"
     assert wagtail.run(resolve) == "piggycron"
+
+
+def test_a_plain_on_commit_line_also_reports_its_loss_and_does_not_raise(tmp_path):
+    code = """
+        import shutil
+        from django.db import transaction
+        heard, folder = [], scheduler.dispatcher.site.store.folder
+        scheduler.dispatcher.site.on_problem = heard.append
+        welcome = scheduler.add(lambda user_id: None, name="welcome")
+        welcome.pause()
+        shutil.rmtree(folder), open(folder, "w").close()
+        with transaction.atomic():
+            transaction.on_commit(lambda: welcome.schedule(kwargs={"user_id": 7}))
+        print(heard[0].detail.splitlines()[-1])
+    """
+    assert Site(tmp_path).run(code).splitlines() == ['Arguments: {"user_id":7}']

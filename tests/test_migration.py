@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from support import ROOT, lines, outcomes, python, require, running_python, wait_for
 
-from piggycron import Scheduler, current_run
+from piggycron import Scheduler
 
 RELEASED = "8440f10"
 

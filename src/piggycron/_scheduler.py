@@ -11,8 +11,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from ._dispatch.dispatcher import NO_TIMER, Dispatcher
 from ._model.records import Problem, RunRecord, TaskStatus
-from ._model.schedules import make_rule
-from ._model.spec import Options, TaskSpec, check_function, declare
+from ._model.spec import Options, TaskSpec, check_function, declare, declared_rule
 from ._model.text import PathLike, check_count, check_flag, check_name, suggest
 from ._model.zones import parse_zone
 from ._store import Room, Store
@@ -46,7 +45,7 @@ class Scheduler:
         import_name: str | None = None,
         enabled: bool = True,
     ) -> None:
-        self.timezone = parse_zone("UTC" if timezone is None else timezone)
+        zone = parse_zone("UTC" if timezone is None else timezone)
         self._has_own_zone = timezone is not None
         self._enabled = check_flag("enabled", enabled)
         if _switch() not in _ON + _OFF:
@@ -55,7 +54,7 @@ class Scheduler:
             check_function("on_problem", on_problem)
         if max_threads is not None:
             check_count("max_threads", max_threads, least=1)
-        self._site = Site(Store(store), on_problem)
+        self._site = Site(Store(store), zone, on_problem)
         self.dispatcher = Dispatcher(self._site, max_threads, lambda: self.enabled)
         """For piggycron's own adapters, page and command line. It may change in any release."""
         self._tasks: dict[str, Task[..., Any]] = {}
@@ -79,6 +78,10 @@ class Scheduler:
         return self._enabled and _switch() in _ON
 
     @property
+    def timezone(self) -> tzinfo:
+        return self._site.zone
+
+    @property
     def tasks(self) -> Mapping[str, Task[..., Any]]:
         return MappingProxyType(self._tasks)
 
@@ -95,16 +98,13 @@ class Scheduler:
 
     def follow_timezone(self, zone: str | tzinfo) -> None:
         """For adapters: use the framework's zone wherever none was given, in earlier tasks too."""
-        if self._has_own_zone:
-            return
-        self.timezone, specs = parse_zone(zone), dict(self._site.specs)
-        for name, task in self._tasks.items():
-            given, spec = self._options[name], specs[name]
-            when = given.get("every"), given.get("cron"), given.get("timezone")
-            specs[name] = spec._replace(rule=make_rule(*when, self.timezone))
-            # In place, since the site's modules hold these handles.
-            Task.__init__(task, specs[name], self.dispatcher, self.timezone)
-        self._site.specs = specs
+        if not self._has_own_zone:
+            site = self._site
+            site.zone = parse_zone(zone)
+            site.specs = {
+                name: spec._replace(rule=declared_rule(self._options[name], site.zone))
+                for name, spec in site.specs.items()
+            }
 
     def add(self, func: Callable[P, R], **options: Unpack[Options]) -> Task[P, R]:
         spec = declare(func, options, self.timezone)
@@ -115,7 +115,7 @@ class Scheduler:
                 f"task {spec.name!r}: process=True needs Scheduler(..., import_name="
                 "'wsgi'): the site's WSGI module, or another (not __main__) that sets the task up"
             )
-        task: Task[P, R] = Task(spec, self.dispatcher, self.timezone)
+        task: Task[P, R] = Task(spec, self.dispatcher)
         # A new dict, since a background thread may be going through the old one.
         self._site.specs = {**self._site.specs, spec.name: spec}
         self._tasks[spec.name], self._options[spec.name] = task, options
@@ -143,7 +143,7 @@ class Scheduler:
                 raise LookupError(f"there is no task {name!r}.{suggest(name, [*self._tasks])}")
         if self._declare_late(name):
             return self._tasks[name]
-        return Task(TaskSpec(name), self.dispatcher, self.timezone)
+        return Task(TaskSpec(name), self.dispatcher)
 
     def _declare_late(self, name: str) -> bool:
         """A task that this process has merely not imported yet is no orphan."""

@@ -11,10 +11,11 @@ from ._dispatch.dispatcher import Dispatcher
 from ._model.durations import Duration
 from ._model.records import Job, Problem, RunRecord, Schedule, TaskStatus
 from ._model.requests import JobRequest, RequestChecker
+from ._model.rows import new_id
 from ._model.spec import TaskSpec, naming_task
 from ._model.states import JobState
 from ._model.text import check_count, check_name
-from ._store import KEPT_RUNS
+from ._store import KEPT_RUNS, StoreError
 from ._worker import orders
 from ._worker.queue import TaskQueue
 from ._worker.site import edit_task
@@ -28,14 +29,20 @@ T = TypeVar("T")
 class Task(Generic[P, R]):
     """Calling it calls the plain function, with no lock and no record."""
 
-    def __init__(self, spec: TaskSpec, dispatcher: Dispatcher, zone: tzinfo) -> None:
+    def __init__(self, spec: TaskSpec, dispatcher: Dispatcher) -> None:
         if spec.func is not None:
             functools.update_wrapper(self, spec.func, updated=())
         self.name = spec.name
-        self._spec = spec
         self._dispatcher = dispatcher
         self._site = dispatcher.site
-        self._checker = RequestChecker(spec, zone)
+
+    @property
+    def _spec(self) -> TaskSpec:
+        return self._site.spec(self.name)
+
+    @property
+    def _checker(self) -> RequestChecker:
+        return RequestChecker(self._spec, self._site.zone)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._spec.func is None:
@@ -72,8 +79,13 @@ class Task(Generic[P, R]):
         return self._store(requests) if requests else []
 
     def _store(self, requests: list[JobRequest]) -> list[str]:
-        with self._site.store.write() as db, TaskQueue(db, self._spec) as queue:
-            keys, first_due_in = orders.schedule(queue, requests)
+        try:
+            with self._site.store.write() as db, TaskQueue(db, self._spec) as queue:
+                keys, first_due_in = orders.schedule(queue, requests)
+        except StoreError as error:
+            if not (self._site.excuse_loss and self._site.excuse_loss(self.name, requests, error)):
+                raise
+            return [request.key or new_id() for request in requests]
         self._dispatcher.job_is_due_in(first_due_in)
         return keys
 

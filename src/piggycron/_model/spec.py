@@ -123,7 +123,7 @@ def _build(name: str, func: Callable[..., Any], options: Options, zone: tzinfo) 
     spec = TaskSpec(
         name=name,
         func=func,
-        rule=make_rule(given.get("every"), given.get("cron"), given.get("timezone"), zone),
+        rule=declared_rule(options, zone),
         signature=_signature(func),
         **{option: check(option, given[option]) for option, check in _CHECKS if option in given},
     )
@@ -135,6 +135,10 @@ def _build(name: str, func: Callable[..., Any], options: Options, zone: tzinfo) 
             "give defaults or bind them with functools.partial"
         )
     return spec
+
+
+def declared_rule(options: Options, site_zone: tzinfo) -> Rule | None:
+    return make_rule(options.get("every"), options.get("cron"), options.get("timezone"), site_zone)
 
 
 def _check_error_types(option: str, value: object) -> ErrorTypes:

@@ -28,7 +28,8 @@ def lacks_threads() -> bool:
 
 def is_litespeed() -> bool:
     """lswsgi keeps the interpreter lock between requests, so threads stand still there too."""
-    return len(arguments := getattr(sys, "argv", ())) == 1 and arguments[0].startswith("lswsgi")
+    arguments: list[str] = getattr(sys, "argv", [])
+    return len(arguments) == 1 and arguments[0].startswith("lswsgi")
 
 
 def threads_run() -> bool:

@@ -6,13 +6,15 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import tzinfo
 from typing import Any, TypeVar
 
 from .._model.records import Problem
+from .._model.requests import JobRequest
 from .._model.spec import TaskSpec
 from .._model.states import ProblemKind
 from .._model.text import summarise
-from .._store import Store, Tables
+from .._store import Store, StoreError, Tables
 from .._system.log import log_with_detail, logger
 from .._system.testruns import is_testing, test_run
 from . import monitors
@@ -26,7 +28,10 @@ _MILD = (ProblemKind.OVERDUE, ProblemKind.EXPIRED)
 
 
 class Site:
-    def __init__(self, store: Store, on_problem: Callable[[Problem], object] | None) -> None:
+    def __init__(
+        self, store: Store, zone: tzinfo, on_problem: Callable[[Problem], object] | None
+    ) -> None:
+        self.zone = zone
         self.real_store = store
         self.sandbox_store: Store | None = None
         self.only: set[str] | None = None
@@ -40,6 +45,8 @@ class Site:
         """Why the command line must not run tasks, if an adapter is still waiting for its app."""
         self.declare_late: Callable[[str], object] | None = None
         """Gets the name of a task that has jobs and is not declared here, and may declare it."""
+        self.excuse_loss: Callable[[str, list[JobRequest], StoreError], bool] | None = None
+        """Hears of jobs that could not be stored, and may report that in place of the error."""
         self._test_store: Store | None = None
 
     @property

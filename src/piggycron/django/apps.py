@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 
 from django.apps import AppConfig, apps
@@ -18,6 +19,7 @@ from .._scheduler import Scheduler
 from .._worker.errors import gist
 from . import _checks
 from ._context import like_a_command
+from ._losses import excuse_loss
 from ._registry import registry
 from ._settings import SettingsReader
 
@@ -63,7 +65,7 @@ class PiggycronConfig(AppConfig):
             site.on_problem = _mail_admins
         if not origin:
             origin["import_name"] = f"{__package__}._standalone"
-        site.declare_late = self._declare_late
+        site.declare_late, site.excuse_loss = self._declare_late, partial(excuse_loss, site)
         return scheduler
 
     def _declare_tasks(self, scheduler: Scheduler) -> None:
