@@ -67,7 +67,8 @@ def against_huey(folder):
 DBOS = """
 import sys, time
 from dbos import DBOS
-DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{sys.argv[1]}", "log_level": "ERROR"})
+url = f"sqlite:///{sys.argv[1]}"
+DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
 step = DBOS.step(name="step")(lambda n: n)
 job = DBOS.workflow(name="job")(lambda n: n)
 long_job = DBOS.workflow(name="long")(lambda count: [step(n) for n in range(count)] and None)

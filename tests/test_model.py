@@ -49,6 +49,7 @@ class Accepted:
     due: object
     is_wanted: bool = True
     is_done: bool = False
+    attempt: int = 0
     items: Counter = field(default_factory=Counter)
 
 
@@ -92,6 +93,9 @@ class Life(RuleBasedStateMachine):
         self.expect("mail" not in self.paused, "a paused task ran")
         self.expect(not job.is_done, "a finished job ran again")
         self.expect(self.went_back or job.due <= self.clock.now, "a job ran early")
+        attempt = current_run().attempt
+        self.expect(job.is_wanted or attempt == job.attempt, "a job that is not wanted was retried")
+        job.attempt = attempt
         self.each_item(job.items, None)
         job.is_done = True
 
@@ -206,6 +210,7 @@ class Life(RuleBasedStateMachine):
 
     @rule(by=st.sampled_from([timedelta(minutes=m) for m in (2, 30, 420, 1440, 5000, -60, -4000)]))
     def move_clock(self, by):
+        by = abs(by) if self.clock_is_steady else by
         self.clock.now += by
         self.went_back |= by < timedelta(0)
         self.latest = max(self.latest, self.clock.now)
@@ -217,8 +222,9 @@ class Life(RuleBasedStateMachine):
             self.sites[version].run_due()
         self.move_clock(timedelta(minutes=then))
 
-    @initialize(first=st.sampled_from(RULES), second=st.sampled_from(RULES))
-    def start(self, first, second):
+    @initialize(first=st.sampled_from(RULES), second=st.sampled_from(RULES), steady=st.booleans())
+    def start(self, first, second, steady):
+        self.clock_is_steady = steady
         for version, rule_ in enumerate((first, second)):
             self.deploy(version, rule_)
             self.serve(version, [], 420)
@@ -292,7 +298,7 @@ class Life(RuleBasedStateMachine):
 
 def test_the_promises_hold_through_any_life_of_a_site():
     limits = settings(
-        max_examples=int(os.environ.get("PIGGYCRON_TEST_LIVES", 60)),
+        max_examples=int(os.environ.get("PIGGYCRON_TEST_LIVES", 100)),
         stateful_step_count=40,
         deadline=None,
         database=None,
