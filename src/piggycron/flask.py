@@ -15,7 +15,9 @@ from ._wsgi import SchedulerMiddleware
 from .admin import AdminApp, HealthApp
 
 if TYPE_CHECKING:
-    from .admin._page import Authorize
+    from flask.typing import ResponseReturnValue
+
+    from .admin._page import Authorize, NameUser
 
 __all__ = ["Piggycron"]
 
@@ -35,6 +37,7 @@ class Piggycron:
 
     It serves the health URL, `admin_url` + "health".
     With `authorize`, which runs in the app's request context, it serves the admin page too.
+    `user` names who is logged in there; by default it is the user id that Flask-Login keeps.
     """
 
     def __init__(
@@ -43,12 +46,15 @@ class Piggycron:
         app: flask.Flask | None = None,
         *,
         authorize: Authorize | None = None,
+        user: NameUser | None = None,
         admin_url: str = "/piggycron/",
         trigger: Trigger | None = None,
         timer: bool = False,
     ) -> None:
         self.scheduler = scheduler
-        self._admin = None if authorize is None else AdminApp(scheduler, authorize=authorize)
+        self._admin: AdminApp | None = None
+        if authorize is not None:
+            self._admin = AdminApp(scheduler, authorize=authorize, user=user or _flask_login_user)
         self._admin_url, self._trigger, self._timer = admin_url, trigger, timer
         scheduler.dispatcher.site.missing_setup = (
             None
@@ -74,14 +80,8 @@ class Piggycron:
         health = HealthApp(self.scheduler)
         health_url = f"{self._admin_url.rstrip('/')}/health"
         app.add_url_rule(health_url, "piggycron_health", lambda: health)
-        if (admin := self._admin) is not None:
-
-            def page() -> object:
-                return admin.respond(flask.request)
-
-            app.add_url_rule(self._admin_url, "piggycron", page, methods=["GET", "POST"])  # type: ignore[arg-type]
-            if "csrf" in app.extensions:  # Flask-WTF; the page checks a token of its own
-                app.extensions["csrf"].exempt(page)
+        if self._admin is not None:
+            _mount_page(app, self._admin, self._admin_url)
 
         @app.cli.command(
             "piggycron", add_help_option=False, context_settings={"ignore_unknown_options": True}
@@ -92,3 +92,25 @@ class Piggycron:
             from ._cli.commands import run_for
 
             run_for(self.scheduler, arguments, "flask piggycron")
+
+
+def _flask_login_user(request: object) -> object:
+    return flask.session.get("_user_id")
+
+
+def _mount_page(app: flask.Flask, admin: AdminApp, url: str) -> None:
+    def page() -> ResponseReturnValue:
+        from .admin._visitors import SiteSession
+
+        session, sessions = flask.session, app.session_interface
+        if sessions.is_null_session(session):  # the app has no secret key
+            return admin.respond(flask.request)
+        return admin.respond(flask.request, SiteSession(session, sessions.get_cookie_name(app)))
+
+    # The page checks a token of its own. Flask-WTF may be set up after us, so look at each request.
+    @app.url_value_preprocessor
+    def exempt_from_flask_wtf(endpoint: str | None, values: object) -> None:
+        if endpoint == "piggycron" and "csrf" in app.extensions:
+            app.extensions["csrf"].exempt(page)
+
+    app.add_url_rule(url, "piggycron", page, methods=["GET", "POST"])

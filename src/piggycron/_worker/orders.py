@@ -109,14 +109,19 @@ def retry_job(queue: TaskQueue, job: JobRow) -> None:
     queue.save_job(job, transitions.retry_by_hand(job, queue.now))
 
 
+def job_to_take_up(queue: TaskQueue) -> JobRow | None:
+    """The job that "run now" goes on with, in place of a fresh one."""
+    jobs = queue.db.jobs_with_key(queue.row.name, None)
+    under_way = [job for job in jobs if job.state != JobState.FAILED]
+    return next(iter(under_way or jobs), None)
+
+
 def run_now(queue: TaskQueue) -> None:
     """Have the task run next, even if it is paused. Its schedule does not move.
 
     A job that is half done is taken up, since a fresh one would repeat its finished items.
     """
-    jobs, now = queue.db.jobs_with_key(queue.row.name, None), queue.now
-    under_way = [job for job in jobs if job.state != JobState.FAILED]
-    job = next(iter(under_way or jobs), None)
+    job, now = job_to_take_up(queue), queue.now
     if job is None:
         queue.add_job(job := JobRow(new_id(), queue.row.name, None, "{}", 0, now, now))
     elif job.state == JobState.FAILED:

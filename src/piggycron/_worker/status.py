@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -22,15 +24,47 @@ from .site import Site, task_lock
 _RunId = tuple[str, int]
 
 
-def read_status(site: Site, only: str | None = None) -> list[TaskStatus]:
-    """Declared tasks in their order, and then orphans."""
+class Snapshot:
+    """The store at one moment. A run whose process has died is shown as it will be recorded."""
+
+    def __init__(self, site: Site, db: Tables, dead: set[_RunId]) -> None:
+        self.db = db
+        self._site, self._dead = site, dead
+
+    def statuses(self, only: str | None = None) -> list[TaskStatus]:
+        """Declared tasks in their order, and then orphans."""
+        db, site = self.db, self._site
+        views = db.views(only)
+        names = [only] if only else {**site.specs, **views}
+        return [_guarded(db, site.spec(name), views.get(name), self._dead) for name in names]
+
+    def job(self, job: JobRow) -> JobRow:
+        if job.state != JobState.RUNNING:
+            return job
+        return _as_it_stands(self.db, self._site.spec(job.task), job, self._dead)
+
+    def run(self, run: RunRow) -> RunRow:
+        if run.outcome == Outcome.RUNNING and (run.task, run.number) in self._dead:
+            return run._replace(outcome=INTERRUPTED.outcome, detail=INTERRUPTED.detail)
+        return run
+
+    def running_jobs(self, task: str) -> list[JobRow]:
+        """Those that are recorded as running, each as it stands."""
+        return [self.job(job) for job in self.db.jobs_in(task, JobState.RUNNING, 1000)]
+
+
+@contextmanager
+def snapshot(site: Site, only: str | None = None) -> Iterator[Snapshot]:
     store = site.store
     with store.connection.kept_open():
         dead = _dead_runs(store, only)
         with store.read() as db:
-            views = db.views(only)
-            names = [only] if only else {**site.specs, **views}
-            return [_guarded(db, site.spec(name), views.get(name), dead) for name in names]
+            yield Snapshot(site, db, dead)
+
+
+def read_status(site: Site, only: str | None = None) -> list[TaskStatus]:
+    with snapshot(site, only) as found:
+        return found.statuses(only)
 
 
 def read_job(site: Site, spec: TaskSpec, key: str) -> JobRow | None:
@@ -47,16 +81,6 @@ def read_job(site: Site, spec: TaskSpec, key: str) -> JobRow | None:
 
 def _is_running(job: JobRow | None) -> TypeGuard[JobRow]:
     return job is not None and job.state == JobState.RUNNING
-
-
-def read_running_jobs(site: Site, spec: TaskSpec) -> list[JobRow]:
-    """Those that are recorded as running. One whose process has died has the state it will get."""
-    store = site.store
-    with store.connection.kept_open():
-        dead = _dead_runs(store, spec.name)
-        with store.read() as db:
-            jobs = db.jobs_in(spec.name, JobState.RUNNING, 1000)
-            return [_as_it_stands(db, spec, job, dead) for job in jobs]
 
 
 def _dead_runs(store: Store, task: str | None) -> set[_RunId]:

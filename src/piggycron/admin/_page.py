@@ -1,14 +1,12 @@
-"""The admin page's front door: who may come in, and which requests may change things."""
+"""The admin page's front door: who may come in."""
 
 from __future__ import annotations
 
-import hmac
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from .._model.spec import check_function
 from .._scheduler import Scheduler
-from .._store import Room, StoreError
 from .._system.log import logger
 from .._wsgi import SchedulerMiddleware
 
@@ -17,28 +15,33 @@ if TYPE_CHECKING:
 
     from werkzeug.wrappers import Request, Response
 
-Authorize = Callable[["Request"], object]
+    from ._visitors import SiteSession
 
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
-    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-    "X-Frame-Options": "DENY",
-}
+Authorize = Callable[["Request"], object]
+NameUser = Callable[["Request"], object]
+
+_NOT_ALLOWED = (
+    "You do not have permission to see this page. If you are logged in, ask the site's owner "
+    "for access. If you are not, log in and come back."
+)
 
 
 class AdminApp:
     """`authorize(request)` lets a request in by returning True, and nothing else does.
 
     It may return a werkzeug response, such as a redirect to a login page, to be sent instead.
+    `user(request)` names who is logged in. Their actions are logged under that name, and their
+    forms work for nobody else.
     """
 
-    def __init__(self, scheduler: Scheduler, *, authorize: Authorize) -> None:
+    def __init__(
+        self, scheduler: Scheduler, *, authorize: Authorize, user: NameUser | None = None
+    ) -> None:
         check_function("authorize", authorize)
+        if user is not None:
+            check_function("user", user)
         self._scheduler = scheduler
-        self._authorize = authorize
+        self._authorize, self._user = authorize, user
         self._waking = SchedulerMiddleware(self._answer, scheduler)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -51,11 +54,28 @@ class AdminApp:
         request.max_content_length = 100_000
         return self.respond(request)(environ, start_response)
 
-    def respond(self, request: Request) -> Response:
+    def respond(self, request: Request, session: SiteSession | None = None) -> Response:
+        from ._render import HEADERS, static_file
+        from ._views import Views
+        from ._visitors import SESSION_COOKIE, Browser
+
+        if (file := static_file(request.args.get("static"))) is not None:
+            return file
+        if (refusal := self._refuse(request)) is not None:
+            refusal.headers.update(HEADERS)
+            if SESSION_COOKIE in request.cookies:  # whoever logs in next gets new forms
+                refusal.delete_cookie(SESSION_COOKIE)
+            return refusal
+        browser = Browser(request, self._user and self._user(request), session)
+        response = Views(self._scheduler, request, browser).respond()
+        browser.remember(response)
+        return response
+
+    def _refuse(self, request: Request) -> Response | None:
         from werkzeug.exceptions import HTTPException
         from werkzeug.wrappers import Response
 
-        from ._views import Views, message
+        from ._render import message
 
         try:
             verdict = self._authorize(request)
@@ -64,38 +84,10 @@ class AdminApp:
         except Exception:
             logger().exception("authorize failed, so the request is refused")
             verdict = False
+        if verdict is True:
+            return None
         if isinstance(verdict, Response):
-            response = verdict
-        elif verdict is not True:
-            if verdict:
-                logger().error(
-                    "authorize must return True to let a request in, not %r", type(verdict)
-                )
-            response = message(403, "Not allowed", "Log in to the site first.")
-        else:
-            try:
-                with self._scheduler.dispatcher.site.store.write(room=Room.NONE) as db:
-                    site = db.site
-                if request.method == "POST" and not _is_our_form(request, site.secret):
-                    response = message(403, "Not done", "Reload the admin page and try again.")
-                else:
-                    response = Views(self._scheduler, site, request).respond()
-            except StoreError as error:
-                response = message(503, "The store cannot be used", str(error))
-            except HTTPException as error:
-                response = message(error.code or 400, error.name, error.description or "")
-        response.headers.update(_HEADERS)
-        return response
-
-
-def _is_our_form(request: Request, secret: str) -> bool:
-    """The token is in the store, so every worker knows it and no other site can read it."""
-    headers = request.headers
-    if "Sec-Fetch-Site" in headers:
-        if headers["Sec-Fetch-Site"] != "same-origin":
-            return False
-    elif "Origin" in headers:
-        hosts = (request.host, headers.get("X-Forwarded-Host"))
-        if headers["Origin"].partition("://")[2] not in hosts:
-            return False
-    return hmac.compare_digest(request.form.get("token", "").encode(), secret.encode())
+            return verdict
+        if verdict:
+            logger().error("authorize must return True to let a request in, not %r", type(verdict))
+        return message(403, "Not allowed", _NOT_ALLOWED)

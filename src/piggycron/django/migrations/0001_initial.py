@@ -10,6 +10,7 @@ class Migration(migrations.Migration):
             fields=[("name", models.CharField(max_length=255, primary_key=True, serialize=False))],
             options={
                 "verbose_name": "scheduled task",
+                "base_manager_name": "objects",
                 "managed": False,
                 "default_permissions": ("view", "change"),
             },
