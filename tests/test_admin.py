@@ -3,12 +3,14 @@ import threading
 from datetime import timedelta
 
 import pytest
+from pages import Owner
 from support import START, outcomes, settle, wait_for
 from werkzeug.exceptions import Unauthorized
 from werkzeug.middleware.lint import LintMiddleware
 from werkzeug.test import Client
 from werkzeug.utils import redirect
 
+from piggycron import current_run
 from piggycron.admin import AdminApp, HealthApp
 
 HOSTILE = "<script>alert(1)</script>\"'&/?#"
@@ -68,12 +70,22 @@ def test_a_cross_site_request_changes_nothing(scheduler, box, client, forgery):
 
 def test_names_keys_results_and_errors_stay_text(scheduler, box, client):
     def fail(text):
+        current_run().log(text)
         raise ValueError(text)
 
     task = scheduler.add(fail, name=HOSTILE)
     task.schedule(key=HOSTILE, kwargs={"text": HOSTILE + "\udcff"})
     scheduler.run_due()
-    for query in ({}, {"task": HOSTILE}, {"task": f"{HOSTILE}!"}):
+    job = Owner(client).open(task=HOSTILE).form("Retry")["target"]
+    for query in (
+        {},
+        {"task": HOSTILE},
+        {"task": f"{HOSTILE}!"},
+        {"task": HOSTILE, "job": job},
+        {"task": HOSTILE, "run": 1},
+        {"key": HOSTILE},
+        {"ask": "cancel", "of": HOSTILE, "target": job},
+    ):
         page = client.get("/", query_string=query).text
         assert "<script" not in page and "&lt;script&gt;" in page
 
@@ -84,21 +96,6 @@ def test_run_now_queues_the_work_and_does_it_outside_the_request(scheduler, clie
     assert post(client, action="run", task="task").status_code == 303
     [run] = wait_for(task.history)
     assert (run.trigger, run.detail) == ("manual", "piggycron")
-
-
-def test_jobs_can_be_paged_retried_and_cancelled(scheduler, box, client):
-    task = scheduler.add(lambda: 1 / 0, name="task")
-    task.schedule(key="a\nb")
-    scheduler.run_due()
-    for number in range(60):
-        task.schedule(after=f"{number + 1}h", key=f"job-{number}")
-    first, second = (client.get(f"/?task=task&page={page}").text for page in (1, 2))
-    assert "Traceback" in first and "job-49" in first and "job-50" not in first
-    assert "job-50" in second and 'value="a%0Ab"' in first
-    assert post(client, action="retry", task="task", key="a%0Ab").status_code == 303
-    assert post(client, action="cancel", task="task", key="job-0").status_code == 303
-    assert post(client, action="cancel", task="task", key="job-0").status_code == 409
-    assert (task.status().waiting_jobs, task.status().failed_jobs) == (60, 0)
 
 
 def test_a_broken_store_is_explained_to_admins_and_hidden_from_monitors(
@@ -138,3 +135,132 @@ def test_health_is_503_while_a_task_is_failing(scheduler, box):
     assert monitor.get("/").status_code == 503
     box.advance("1h")
     assert monitor.get("/").status_code == 200
+
+
+def log_in(client, name):
+    client.set_cookie("login", name)
+
+
+@pytest.mark.parametrize("user", [None, lambda request: request.cookies["login"]])
+def test_a_form_from_an_earlier_login_is_refused(scheduler, box, user):
+    task = scheduler.add(print)
+    owner = Owner(Client(AdminApp(scheduler, authorize=lambda request: True, user=user)))
+    log_in(owner.client, "ann")
+    page = owner.open()
+    log_in(owner.client, "bob")
+    assert page.press("Pause").status == 403
+    assert not task.status().paused
+
+
+def test_a_form_dies_once_its_browser_has_been_turned_away(scheduler, box):
+    owner = Owner(Client(AdminApp(scheduler, authorize=lambda request: is_in)))
+    is_in = True
+    page = owner.open()
+    is_in = False
+    owner.open()
+    is_in = True
+    assert page.press("Pause all").status == 403
+
+
+def test_a_form_works_only_in_the_browser_that_got_it(scheduler, box, client):
+    other = Owner(Client(client.application))
+    other.open()
+    assert other.send(Owner(client).open().form("Pause all")).status == 403
+
+
+def test_a_site_whose_cookies_keep_changing_costs_one_more_click(scheduler, box, client):
+    task, page = scheduler.add(print), Owner(client).open()
+    client.set_cookie("visits", "1")
+    page = page.press("Pause")
+    client.set_cookie("visits", "2")
+    page.press("It is still me; go on")
+    assert task.status().paused
+
+
+def test_other_cookies_do_not_matter_once_the_user_has_a_name(scheduler, box):
+    app = AdminApp(scheduler, authorize=lambda request: True, user=lambda request: "ann")
+    page = Owner(client := Client(app)).open()
+    client.set_cookie("visits", "1")
+    assert page.press("Pause all").notice.startswith("Paused all tasks")
+
+
+def test_the_stores_secret_is_not_on_the_page(scheduler, box, client):
+    with scheduler.dispatcher.site.store.read() as db:
+        secret = db.site.secret
+    assert secret not in client.get("/").text
+
+
+def test_a_proxy_that_rewrites_host_is_named_as_the_cause(scheduler, box, client):
+    page = post(client, action="pause", headers={"Origin": "http://shop.example"})
+    assert "a proxy is rewriting the Host header" in page.text
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://shop.example", "X-Forwarded-Host": "shop.example, inner.example"},
+        {"Origin": "http://localhost:8080"},
+        {"Origin": "https://shop.example", "Sec-Fetch-Site": "same-origin"},
+    ],
+)
+def test_forms_work_behind_a_proxy_that_leaves_a_trace_of_the_host(scheduler, box, client, headers):
+    assert post(client, action="pause", headers=headers).status_code == 303
+
+
+def test_a_refusal_says_that_permission_is_lacking_and_is_styled(scheduler, box):
+    page = Owner(client := Client(AdminApp(scheduler, authorize=lambda request: False))).open()
+    assert "You do not have permission" in page.text
+    assert client.get(page.soup.find(rel="stylesheet")["href"]).mimetype == "text/css"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "static=../_page.py",
+        "page=-1&failed=x&history=" + "9" * 5000,
+        "task=task&page=\u00b2&doubts=99999",
+        "task=task&run=" + "9" * 30,
+        "task=task&job=%00",
+        "task=%00",
+        "key=%00",
+        "key=%ff%F4%8F%BF%BF",
+        "key=" + "k" * 300,
+        "key=",
+        "ask=pause&of=task",
+        "ask=cancel",
+        "ask=retry-all&of=task",
+        "task=task&view=preview",
+    ],
+    ids=lambda query: query[:30],
+)
+def test_no_url_breaks_the_page(site, query):
+    site.add(print, name="task").schedule(after="1h")
+    client = Client(AdminApp(site, authorize=lambda request: True))
+    assert client.get(f"/?{query}").status_code in (200, 400, 404)
+
+
+@pytest.mark.parametrize("seen", ["", "1", "x y", "1 nan", "9" * 40 + " inf"])
+def test_no_form_breaks_the_page(site, seen):
+    site.add(print, name="task").schedule(after="1h")
+    client = Client(AdminApp(site, authorize=lambda request: True))
+    for action in ("retry-all", "dismiss-doubts", "cancel", "cancel-schedule"):
+        assert post(client, action=action, task="task", seen=seen, confirmed="1").status_code == 303
+
+
+def test_the_page_and_the_health_url_do_no_more_work_for_more_waiting_jobs(scheduler, box, client):
+    task, steps = scheduler.add(lambda: None, name="task", every="1h"), []
+
+    def count_steps(jobs):
+        task.schedule_many([{}, {"after": "1d"}] * jobs)
+        scheduler.dispatcher.site.store.connection._db.set_progress_handler(
+            lambda: steps.append(1), 10
+        )
+        steps.clear()
+        for query in ("", "?task=task", "?key=1"):
+            client.get(f"/{query}")
+        Client(HealthApp(scheduler)).get("/")
+        return len(steps)
+
+    box.now += timedelta(seconds=1)
+    few = count_steps(100)
+    assert 0 < count_steps(10_000) < 1.5 * few

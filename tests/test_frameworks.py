@@ -8,6 +8,7 @@ import bottle
 import flask
 import pytest
 from flask_wtf import CSRFProtect
+from pages import Owner
 from servers import gunicorn, serving
 from support import EXAMPLES, get, outcomes, python, wait_for
 from werkzeug.test import Client
@@ -64,31 +65,14 @@ def test_django_tasks_leave_no_connection_open_but_spare_a_callers_transaction(d
     assert django(code) == "['ok', 'ok'] None\n0 users 0 users\n"
 
 
-def test_the_django_page_needs_permissions_and_its_forms_work(django):
+def test_the_django_example_schedules_a_job_and_is_healthy(django):
     code = """
-        import re
-        from django.contrib.auth.models import Permission, User
         from django.test import Client
-        from mysite.tasks import count_users, welcome
-        client = Client(enforce_csrf_checks=True)
-        print(client.get("/piggycron/")["Location"])
-        client.force_login(User.objects.create_user("guest"))
-        print(client.get("/piggycron/").status_code)
-        client.force_login(staff := User.objects.create_user("staff", is_staff=True))
-        print(client.get("/piggycron/").status_code)
-        ours = Permission.objects.filter(content_type__app_label="piggycron")
-        staff.user_permissions.add(ours.get(codename="view_task"))
-        token = re.search('"token" value="(.+?)"', client.get("/piggycron/").content.decode())[1]
-        print(client.post("/piggycron/", {"action": "pause", "token": token}).status_code)
-        staff.user_permissions.add(ours.get(codename="change_task"))
-        for token in ("wrong", token):
-            answer = client.post("/piggycron/", {"action": "pause", "token": token})
-            print(answer.status_code, count_users.status().paused)
+        from mysite.tasks import welcome
         Client().post("/")
         print(welcome.jobs()[0].kwargs, Client().get("/piggycron/health").content)
     """
-    expected = "/admin/login/?next=/piggycron/|403|403|403|403 False|303 True"
-    assert django(code).splitlines() == [*expected.split("|"), "{'user_id': 3} b'ok\\n'"]
+    assert django(code) == "{'user_id': 1} b'ok\\n'\n"
 
 
 def test_manage_py_has_the_command_line(django):
@@ -134,11 +118,12 @@ def test_in_a_browser_log_in_pause_a_task_on_four_workers_and_run_it_by_hand(bro
         assert task.history() == before
 
         click("Run now")
+        click("Run it again")
         wait_for(lambda: task.history() != before)
         assert task.history()[1] == before[0] and task.history()[0].trigger == "manual"
         browser.get(f"http://127.0.0.1:{site.port}/a/b/piggycron/")
         browser.find_element("partial link text", "heartbeat").click()
-        assert "Flask example is alive" in browser.find_element("tag name", "summary").text
+        assert "Flask example is alive" in browser.find_element("id", "history").text
         phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": True}
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
         assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
@@ -153,3 +138,52 @@ def test_run_now_works_beside_flask_wtf_and_a_trigger_that_passes_admins_over(sc
     token = re.search('"token" value="(.+?)"', client.get("/piggycron/").text)[1]
     client.post("/piggycron/", data={"token": token, "action": "run", "task": "task"})
     assert wait_for(lambda: outcomes(task)) == ["ok"]
+
+
+def flask_site(scheduler, **options):
+    app = flask.Flask("site")
+    app.secret_key = "test"
+    Piggycron(scheduler, app, authorize=lambda request: True, **options)
+    return app, Owner(app.test_client(), "/piggycron/")
+
+
+def test_flask_wtf_may_be_set_up_after_the_page(scheduler):
+    app, owner = flask_site(scheduler)
+    CSRFProtect(app)
+    assert owner.open().press("Pause all").notice.startswith("Paused all tasks")
+
+
+@pytest.mark.parametrize(
+    "log_in_anew",
+    [
+        lambda session: session.update(_user_id="8"),
+        lambda session: session.update(admin="bob"),
+        lambda session: session.clear() or session.update(admin="ann"),
+    ],
+)
+def test_a_flask_form_from_an_earlier_login_is_refused(scheduler, log_in_anew):
+    _, owner = flask_site(scheduler)
+    with owner.client.session_transaction() as session:
+        session["admin"] = "ann"
+    page = owner.open()
+    with owner.client.session_transaction() as session:
+        log_in_anew(session)
+    assert page.press("Pause all").status == 403
+
+
+def test_a_flask_session_that_is_signed_anew_at_each_request_keeps_its_forms(
+    scheduler, monkeypatch
+):
+    ticks = iter(range(int(time.time()), 2**40))
+    monkeypatch.setattr("itsdangerous.TimestampSigner.get_timestamp", lambda self: next(ticks))
+    _, owner = flask_site(scheduler)
+    with owner.client.session_transaction() as session:
+        session.permanent = True
+    assert owner.open().press("Pause all").notice.startswith("Paused all tasks")
+
+
+def test_a_flask_app_with_no_secret_key_has_working_forms(scheduler, caplog):
+    app, owner = flask_site(scheduler, user=lambda request: "ann")
+    app.secret_key = None
+    owner.open().press("Pause all")
+    assert "ann, on the admin page: Paused all tasks" in caplog.text

@@ -25,6 +25,7 @@ _MEMO = ("", "page actions")  # no task can have this name
 _KEPT_ACTIONS = 20
 _DOUBLE_CLICK_SECONDS = 15
 _SECONDS_FOR_MANY = 10
+_ONLY_SOME = "So far only some of this is done; press again for any jobs that are left: {}"
 
 
 class Verdict(Enum):
@@ -68,32 +69,40 @@ def carry_out(scheduler: Scheduler, order: Order, *, who: str, form: str) -> Res
     """`form` tells one form from any other, so that sending it twice has one effect."""
 
     def once(db: Tables, make_plan: Callable[[], Plan]) -> Result:
-        earlier = recent_actions(db)
-        for action in earlier:
+        for action in recent_actions(db):
             if form and action.form == form and 0 <= db.now - action.at < _DOUBLE_CLICK_SECONDS:
                 return Result(Verdict.REPEATED, action.notice)
         result = _apply(make_plan, order)
         if result.verdict == Verdict.DONE:
-            actions = [Action(form, db.now, who, result.notice), *earlier][:_KEPT_ACTIONS]
-            db.save_memo(*_MEMO, json.dumps(actions))
+            notice = _ONLY_SOME.format(result.notice) if result.has_more else result.notice
+            _remember(db, Action(form, db.now, who, notice))
         return result
 
     _settle_dead_runs(scheduler, order.task)
     result = _change(scheduler, order, once)
+    if result.has_more and _finish(scheduler, order):
+        scheduler.dispatcher.site.store.update(
+            lambda db: _remember(db, Action(form, db.now, who, result.notice)), background=False
+        )
+    elif result.has_more:
+        result = result._replace(notice=_ONLY_SOME.format(result.notice))
     if result.verdict == Verdict.DONE:
         logger().warning("%s, on the admin page: %s", printable(who), printable(result.notice))
-    return _finish(scheduler, order, result) if result.has_more else result
+    return result
 
 
-def _finish(scheduler: Scheduler, order: Order, first: Result) -> Result:
+def _remember(db: Tables, action: Action) -> None:
+    others = [old for old in recent_actions(db) if not old.form or old.form != action.form]
+    db.save_memo(*_MEMO, json.dumps([action, *others][:_KEPT_ACTIONS]))
+
+
+def _finish(scheduler: Scheduler, order: Order) -> bool:
     """Many jobs take several transactions, so that the site's own writes get their turn."""
     deadline = time.monotonic() + _SECONDS_FOR_MANY
     while time.monotonic() < deadline:
         if not _change(scheduler, order, lambda _, make_plan: _apply(make_plan, order)).has_more:
-            return first
-    notice = "There were too many for one request, so only some are done. Press it again."
-    logger().warning("the admin page got through only some of those jobs in its time")
-    return Result(Verdict.REFUSED, notice)
+            return True
+    return False
 
 
 def _apply(make_plan: Callable[[], Plan], order: Order) -> Result:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from hashlib import blake2b
 from typing import NamedTuple
@@ -218,12 +219,10 @@ class TaskPlanner:
     ) -> Plan:
         """Jobs that fail after the question was put are left alone."""
         queue = self._queue
-        state = self._confirmed_state() or f"{queue.row.runs} {queue.now!r}"
-        try:
-            run, time = state.split()
-            limits = (queue.row.name, min(abs(int(run)), queue.row.runs), float(time))
-        except ValueError:
-            raise Refused("Nothing was changed: the form was incomplete.") from None
+        state = self._confirmed_state() or f"{queue.row.runs} {float(queue.now)!r}"
+        if not (seen := re.fullmatch(r"(\d{1,18}) (\d{1,12}\.\d+)", state)):
+            raise Refused("Nothing was changed: the form was incomplete.")
+        limits = (queue.row.name, int(seen[1]), float(seen[2]))
         if not (total := browsing.count_failed_by(queue.db, *limits)):
             raise Refused("Nothing was changed: those jobs have already been dealt with.")
         at_once = 10 if queue.db.short_of_room else _JOBS_AT_ONCE

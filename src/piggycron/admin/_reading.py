@@ -133,7 +133,8 @@ class Reader:
         db, most = self._db, PAGE_SIZE + 1
         jobs: list[JobRow] = []
         schedules: list[ScheduleRow] = []
-        for name, view in db.views(task).items() if key else ():
+        views = db.views(task) if key else {}
+        for name, view in views.items():
             jobs += browsing.jobs_by_prefix(db, name, key, most)
             if view.row.stored_schedules:
                 schedules += browsing.schedules_by_prefix(db, name, key, most)
@@ -145,6 +146,7 @@ class Reader:
         return {
             "jobs": [self._snapshot.job(job) for job in jobs[:PAGE_SIZE]],
             "schedules": schedules[:PAGE_SIZE],
+            "paused_tasks": {name for name in views if views[name].row.paused or db.site.paused},
             "is_cut_short": max(len(jobs), len(schedules)) > PAGE_SIZE,
         }
 

@@ -83,7 +83,7 @@ class Browser:
         user = user or request.remote_user or (credentials and credentials.get("username"))
         self._user = str(user or "")
         self._login = None if user else (_without_noise(login), credentials and credentials.token)
-        self.name = f"{self._user[:150] or 'someone'} at {request.remote_addr or 'no address'}"
+        self.name = self._user[:150] or f"someone at {request.remote_addr or 'an unknown address'}"
 
     def remember(self, response: Response) -> None:
         if self._needs_cookie:
