@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 from pages import Owner
-from support import START, outcomes, settle, wait_for
+from support import ROOT, START, outcomes, python, settle, wait_for
 from werkzeug.exceptions import Unauthorized
 from werkzeug.middleware.lint import LintMiddleware
 from werkzeug.test import Client
@@ -245,6 +245,19 @@ def test_no_form_breaks_the_page(site, seen):
     client = Client(AdminApp(site, authorize=lambda request: True))
     for action in ("retry-all", "dismiss-doubts", "cancel", "cancel-schedule"):
         assert post(client, action=action, task="task", seen=seen, confirmed="1").status_code == 303
+
+
+def test_the_manuals_example_guards_the_page_and_serves_the_health_url(tmp_path):
+    manual = (ROOT / "docs/admin-page.md").read_text()
+    (tmp_path / "wsgi.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
+    code = """
+        import os, werkzeug.test, wsgi
+        os.environ["ADMIN_PASSWORD"] = "pw"
+        get = werkzeug.test.Client(wsgi.application).get
+        answers = get("/tasks"), get("/tasks", auth=("", "pw")), get("/health")
+        print(*(answer.status_code for answer in answers))
+    """
+    assert python(code, cwd=tmp_path).stdout == "401 200 200\n"
 
 
 def test_the_page_and_the_health_url_do_no_more_work_for_more_waiting_jobs(scheduler, box, client):

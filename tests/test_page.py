@@ -329,6 +329,10 @@ def test_a_form_that_is_sent_twice_has_one_effect_and_names_it(site):
     )
 
 
+def test_an_action_leads_back_to_a_location_that_browsers_follow(scheduler, box, owner):
+    assert owner.open().press("Pause all").link.startswith("?")
+
+
 def test_pausing_twice_does_not_resume(scheduler, box, owner):
     task, one, other = scheduler.add(print), owner.open(), owner.open()
     one.press("Pause all")

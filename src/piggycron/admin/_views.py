@@ -77,6 +77,8 @@ class Views:
     def _read(self, task: str | None) -> Response:
         query = self._query
         facts: Facts | None
+        if task is None and self._site.declare_late:
+            self._scheduler.status()  # declares the tasks that this worker has not imported yet
         with snapshot(self._site, task) as found:
             reader = Reader(self._scheduler, found, query)
             if "key" in query:
@@ -173,4 +175,6 @@ def _text(values: Mapping[str, str], name: str) -> str:
 
 
 def _redirect(location: str) -> Response:
+    # A bare "?" would be tidied into an empty Location, which browsers do not follow.
+    location = link(view="tasks") if location == "?" else location
     return Response(status=303, headers={**HEADERS, "Location": location})

@@ -3,6 +3,7 @@
 "use strict";
 
 const RETRY_SECONDS = 15;
+const SLOWEST_SECONDS = 30;
 
 function isCounterpart(old, fresh) {
   return old.nodeName === fresh.nodeName && old.id === fresh.id;
@@ -60,7 +61,15 @@ async function refresh() {
 
 function plan() {
   const seconds = document.getElementById("content").dataset.refresh;
-  if (seconds) setTimeout(refresh, seconds * 1000);
+  // A page left open slows down, since hosts ration a database's queries by the hour.
+  const least = Math.min(performance.now() / 20, SLOWEST_SECONDS * 1000);
+  if (seconds) setTimeout(refresh, Math.max(seconds * 1000, least));
 }
 
+// Back may bring a page out of the browser's memory, with a notice that is no longer true.
+addEventListener("pageshow", (event) => {
+  if (!event.persisted) return;
+  document.getElementById("notice")?.remove();
+  location.reload();
+});
 plan();
