@@ -59,7 +59,7 @@ class Page:
         return self.owner.send(self.form(label, within), link)
 
     def follow(self, label, within=""):
-        return self.owner.go(self._find("a", label, within)["href"])
+        return self.owner.go(self._find("a", label, within)["href"].partition("#")[0])
 
     def reload(self):
         return self.owner.go(self.link)

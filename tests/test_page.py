@@ -244,6 +244,17 @@ def test_the_jobs_of_a_task_that_left_the_code_can_be_cancelled_but_not_run(tmp_
     assert "Cancelled the job “left”" in page.press("Cancel").press("Cancel the job").notice
 
 
+def test_one_tasks_damaged_rows_do_not_hide_the_others(scheduler, box, owner):
+    for name in "ab":
+        scheduler.add(print, name=name, every="1h")
+    scheduler.run_due()
+    with scheduler.dispatcher.site.store.write() as db:
+        db.execute("UPDATE piggycron_v2_runs SET outcome = 'garbled' WHERE task = 'a'")
+    page = owner.open()
+    assert page.read_all("[data-task] .pill") == ["failed", "idle"]
+    assert "its rows are damaged" in page.read("#task-a")
+
+
 def test_doctor_is_on_the_page_also_when_the_store_is_broken(scheduler, owner, tmp_path):
     (tmp_path / "store").write_text("a file in the way")
     assert "Name a folder as the store" in owner.open().follow("Doctor").text

@@ -186,10 +186,13 @@ def test_the_page_follows_a_run_and_keeps_the_readers_place(browser, scheduler, 
     assert browser.switch_to.active_element.get_property("value") == "half a k"
 
 
-def test_with_no_javascript_the_page_follows_a_run_and_its_buttons_work(browser, scheduler, visit):
+@pytest.mark.parametrize("fragment", ["", "#waiting"])
+def test_with_no_javascript_the_page_follows_a_run_and_its_buttons_work(
+    browser, scheduler, visit, fragment
+):
     browser.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": True})
     with long_run(scheduler) as finish:
-        visit("?task=task")
+        visit(f"?task=task{fragment}")
         assert browser.find_element("css selector", "noscript meta")
         browser.execute_script("scrollTo(0, 1500)")
         finish.set()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from .._model.text import printable
 from .._scheduler import Scheduler
@@ -18,8 +18,6 @@ from .._worker.queue import TaskQueue
 from .._worker.site import edit_task
 from ._clock import Clock
 from ._plans import TASK_ACTIONS, Order, Plan, Refused, TaskPlanner, plan_for_site
-
-T = TypeVar("T")
 
 _MEMO = ("", "page actions")  # no task can have this name
 _KEPT_ACTIONS = 20
@@ -39,7 +37,7 @@ class Verdict(Enum):
 class Result(NamedTuple):
     verdict: Verdict
     notice: str = ""
-    has_more: bool = False
+    go_on: Callable[[TaskQueue], bool] | None = None
 
 
 class Action(NamedTuple):
@@ -74,17 +72,17 @@ def carry_out(scheduler: Scheduler, order: Order, *, who: str, form: str) -> Res
                 return Result(Verdict.REPEATED, action.notice)
         result = _apply(make_plan, order)
         if result.verdict == Verdict.DONE:
-            notice = _ONLY_SOME.format(result.notice) if result.has_more else result.notice
+            notice = _ONLY_SOME.format(result.notice) if result.go_on else result.notice
             _remember(db, Action(form, db.now, who, notice))
         return result
 
     _settle_dead_runs(scheduler, order.task)
     result = _change(scheduler, order, once)
-    if result.has_more and _finish(scheduler, order):
+    if result.go_on and _finish(scheduler, order.task or "", result.go_on):
         scheduler.dispatcher.site.store.update(
             lambda db: _remember(db, Action(form, db.now, who, result.notice)), background=False
         )
-    elif result.has_more:
+    elif result.go_on:
         result = result._replace(notice=_ONLY_SOME.format(result.notice))
     if result.verdict == Verdict.DONE:
         logger().warning("%s, on the admin page: %s", printable(who), printable(result.notice))
@@ -96,11 +94,11 @@ def _remember(db: Tables, action: Action) -> None:
     db.save_memo(*_MEMO, json.dumps([action, *others][:_KEPT_ACTIONS]))
 
 
-def _finish(scheduler: Scheduler, order: Order) -> bool:
+def _finish(scheduler: Scheduler, task: str, go_on: Callable[[TaskQueue], bool]) -> bool:
     """Many jobs take several transactions, so that the site's own writes get their turn."""
-    deadline = time.monotonic() + _SECONDS_FOR_MANY
+    site, deadline = scheduler.dispatcher.site, time.monotonic() + _SECONDS_FOR_MANY
     while time.monotonic() < deadline:
-        if not _change(scheduler, order, lambda _, make_plan: _apply(make_plan, order)).has_more:
+        if not edit_task(site.store, site.spec(task), go_on):
             return True
     return False
 
@@ -115,18 +113,18 @@ def _apply(make_plan: Callable[[], Plan], order: Order) -> Result:
     if plan.must_ask and not order.is_confirmed:
         return Result(Verdict.ASK)
     plan.apply()
-    return Result(Verdict.DONE, plan.notice, plan.has_more)
+    return Result(Verdict.DONE, plan.notice, plan.go_on)
 
 
 def _change(
-    scheduler: Scheduler, order: Order, change: Callable[[Tables, Callable[[], Plan]], T]
-) -> T:
+    scheduler: Scheduler, order: Order, change: Callable[[Tables, Callable[[], Plan]], Result]
+) -> Result:
     site = scheduler.dispatcher.site
 
-    def of_site(db: Tables) -> T:
+    def of_site(db: Tables) -> Result:
         return change(db, lambda: plan_for_site(db, order))
 
-    def of_task(queue: TaskQueue) -> T:
+    def of_task(queue: TaskQueue) -> Result:
         return change(queue.db, lambda: _plan(scheduler, queue, order))
 
     if order.task is None:

@@ -49,8 +49,8 @@ class Plan(NamedTuple):
     must_ask: bool = False
     state: str | None = None
     """If the owner saw another state than this, the question is put in any case."""
-    has_more: bool = False
-    """Whether one transaction is too little, so that it has to be planned and applied again."""
+    go_on: Callable[[TaskQueue], bool] | None = None
+    """If `apply` does only a part: this does the next, and says whether there may be more."""
 
 
 def job_state(job: JobRow) -> str:
@@ -63,6 +63,10 @@ def schedule_state(row: ScheduleRow) -> str:
 
 def run_state(latest: RunRow | None) -> str:
     return str(latest.number if latest else 0)
+
+
+def _batch_size(queue: TaskQueue) -> int:
+    return 10 if queue.db.short_of_room else _JOBS_AT_ONCE
 
 
 def plan_for_site(db: Tables, order: Order) -> Plan:
@@ -225,15 +229,23 @@ class TaskPlanner:
         limits = (queue.row.name, int(seen[1]), float(seen[2]))
         if not (total := browsing.count_failed_by(queue.db, *limits)):
             raise Refused("Nothing was changed: those jobs have already been dealt with.")
-        at_once = 10 if queue.db.short_of_room else _JOBS_AT_ONCE
 
-        def apply() -> None:
-            for job in browsing.jobs_failed_by(queue.db, *limits, at_once):
+        def do_some(queue: TaskQueue) -> bool:
+            some = browsing.jobs_failed_by(queue.db, *limits, _batch_size(queue))
+            for job in some:
                 change(queue, job)
+            return bool(some)
 
         jobs = f"{count(total, 'failed job')} of {self._name}"
         question = Question(f"{verb} {jobs}?", text, f"{verb} {count(total, 'job')}")
-        return Plan(apply, f"{done} {jobs}.", question, True, state, has_more=total > at_once)
+        return Plan(
+            lambda: do_some(queue),
+            f"{done} {jobs}.",
+            question,
+            must_ask=True,
+            state=state,
+            go_on=do_some if total > _batch_size(queue) else None,
+        )
 
     def dismiss_doubts(self) -> Plan:
         queue = self._queue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._model.records import TaskStatus
@@ -14,6 +15,7 @@ from .._model.text import summarise
 from .._preview import can_preview
 from .._scheduler import Scheduler
 from .._store import KEPT_RUNS, browsing
+from .._worker.errors import gist
 from .._worker.status import Snapshot
 from ._actions import recent_actions
 from ._clock import Clock
@@ -64,7 +66,7 @@ class Reader:
             totals.update(waiting=status.waiting_jobs, failed=status.failed_jobs)
             totals.update(trouble=not status.healthy)
         tasks = self._page_of("page", statuses)
-        summaries = [self._summary(status, _PICTURED_RUNS) for status in tasks.rows]
+        summaries = [self._guarded_summary(status) for status in tasks.rows]
         return {
             "tasks": tasks._replace(rows=summaries),
             "totals": totals,
@@ -153,6 +155,15 @@ class Reader:
     def _run(self, task: str, number: int) -> RunRow | None:
         run = self._db.run(task, number)
         return run and self._snapshot.run(run)
+
+    def _guarded_summary(self, status: TaskStatus) -> Summary:
+        try:
+            return self._summary(status, _PICTURED_RUNS)
+        except (ValueError, LookupError) as error:  # one task's damage must not hide the others
+            reason = f"its rows are damaged: {gist(error)}"
+            status, row = replace(status, failing=True), TaskRow(status.name)
+            words = TaskWords(status, row, reason, self._scheduler.enabled, self._db.now)
+            return Summary(words, [], None, None)
 
     def _summary(self, status: TaskStatus, most_runs: int) -> Summary:
         db, name, scheduler = self._db, status.name, self._scheduler

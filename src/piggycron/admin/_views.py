@@ -36,7 +36,7 @@ class Views:
     def __init__(self, scheduler: Scheduler, request: Request, visitor: Visitor) -> None:
         self._scheduler, self._request, self._visitor = scheduler, request, visitor
         self._site, self._query = scheduler.dispatcher.site, request.args
-        self._place = {name: self._query[name] for name in _PLACE if name in self._query}
+        self._place = {name: value for name, value in self._query.items() if name in _PLACE}
 
     def respond(self) -> Response:
         try:

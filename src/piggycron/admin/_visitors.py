@@ -80,9 +80,10 @@ class Browser:
             login[session.cookie] = _without_noise(session.contents)
         self._needs_cookie = session is None and not request.cookies.get(SESSION_COOKIE)
         credentials = request.authorization
+        self._login = None if user else (_without_noise(login), credentials and credentials.token)
+        # HTTP authentication gives a name, but it may be one password in front of many logins.
         user = user or request.remote_user or (credentials and credentials.get("username"))
         self._user = str(user or "")
-        self._login = None if user else (_without_noise(login), credentials and credentials.token)
         self.name = self._user[:150] or f"someone at {request.remote_addr or 'an unknown address'}"
 
     def remember(self, response: Response) -> None:
