@@ -239,12 +239,13 @@ def test_no_url_breaks_the_page(site, query):
     assert client.get(f"/?{query}").status_code in (200, 400, 404)
 
 
-@pytest.mark.parametrize("seen", ["", "1", "x y", "1 nan", "9" * 40 + " inf"])
-def test_no_form_breaks_the_page(site, seen):
+@pytest.mark.parametrize("target", ["", "1", "x y", "1 nan", "9" * 18 + " 1.0"])
+def test_no_form_breaks_the_page(site, target):
     site.add(print, name="task").schedule(after="1h")
     client = Client(AdminApp(site, authorize=lambda request: True))
     for action in ("retry-all", "dismiss-doubts", "cancel", "cancel-schedule"):
-        assert post(client, action=action, task="task", seen=seen, confirmed="1").status_code == 303
+        answer = post(client, action=action, task="task", target=target, confirmed="1")
+        assert answer.status_code == 303
 
 
 def test_the_manuals_example_guards_the_page_and_serves_the_health_url(tmp_path):

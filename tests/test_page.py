@@ -327,6 +327,16 @@ def test_a_retry_does_not_repeat_a_job_that_has_succeeded_meanwhile(scheduler, b
     assert "is already done" in stale.press("Retry").notice
 
 
+def test_work_in_doubt_that_the_owner_has_not_seen_is_not_dismissed(scheduler, owner, tmp_path):
+    task = scheduler.add(print, name="mailing")
+    python(MAILING, tmp_path / "store")
+    python(MAILING.replace("== 2", "== 3"), tmp_path / "store")
+    page = owner.open(task="mailing")
+    scheduler.run_due()
+    page.press("Dismiss", "#doubts").press("I have checked; dismiss")
+    assert [doubt.detail[:3] for doubt in task.doubts()] == ["'3'"]
+
+
 def test_a_form_that_is_sent_twice_has_one_effect_and_names_it(site):
     task, owner = site.add(lambda: None, name="task"), owner_of(site)
     page = owner.open()
@@ -464,10 +474,10 @@ def test_all_failed_jobs_that_the_owner_saw_are_dealt_with(site, monkeypatch, ve
     task = site.add(fail)
     task.schedule_many([{}] * 7)
     site.run_due()
-    question = owner_of(site).open(task="fail").press(f"{verb} all")
+    page = owner_of(site).open(task="fail")
     task.schedule(key="later")
     site.run_due()
-    assert "7 failed jobs of “fail”" in question.press(f"{verb} 7 jobs").notice
+    assert "7 failed jobs of “fail”" in page.press(f"{verb} all").press(f"{verb} 7 jobs").notice
     assert [job.key for job in task.jobs(failed=True)] == ["later"]
     assert task.status().waiting_jobs == waiting
 

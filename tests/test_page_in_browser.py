@@ -267,7 +267,7 @@ def test_long_words_wrap_on_a_phone(browser, scheduler, visit):
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     visit(f"?task={name}")
     job = browser.find_element("link text", "Traceback").get_dom_attribute("href")
-    ask = f"?ask=dismiss-all&of={name}"
+    ask = f"?ask=cancel&of={name}&target={job.partition('job=')[2]}"
     for query in ("", f"?task={name}", f"?task={name}&run=1", job, "?key=h", "?view=doctor", ask):
         visit(query)
         assert browser.execute_script("return document.documentElement.scrollWidth") <= 360, query

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from .._model.records import Schedule
-from .._model.rows import JobRow, RunRow, ScheduleRow
+from .._model.rows import JobRow, RunRow, ScheduleRow, TaskRow
 from .._model.states import JobState, Outcome
 from .._model.text import count, summarise
 from .._store import Tables, browsing
@@ -30,7 +30,7 @@ class Order(NamedTuple):
     action: str
     task: str | None = None
     target: str = ""
-    """The id of a job or a stored schedule."""
+    """The id of a job, a stored schedule or the last doubt that was shown, or a `failure_mark`."""
     seen: str | None = None
     """The `state` of the plan when the form was made."""
     is_confirmed: bool = False
@@ -63,6 +63,11 @@ def schedule_state(row: ScheduleRow) -> str:
 
 def run_state(latest: RunRow | None) -> str:
     return str(latest.number if latest else 0)
+
+
+def failure_mark(row: TaskRow, now: float) -> str:
+    """Tells the jobs that have failed by now from those that fail later."""
+    return f"{row.runs} {float(now)!r}"
 
 
 def _batch_size(queue: TaskQueue) -> int:
@@ -221,10 +226,8 @@ class TaskPlanner:
     def _for_all_failed(
         self, change: Callable[[TaskQueue, JobRow], None], verb: str, done: str, text: str
     ) -> Plan:
-        """Jobs that fail after the question was put are left alone."""
         queue = self._queue
-        state = self._confirmed_state() or f"{queue.row.runs} {float(queue.now)!r}"
-        if not (seen := re.fullmatch(r"(\d{1,18}) (\d{1,12}\.\d+)", state)):
+        if not (seen := re.fullmatch(r"(\d{1,18}) (\d{1,12}\.\d+)", self._order.target)):
             raise Refused("Nothing was changed: the form was incomplete.")
         limits = (queue.row.name, int(seen[1]), float(seen[2]))
         if not (total := browsing.count_failed_by(queue.db, *limits)):
@@ -243,15 +246,13 @@ class TaskPlanner:
             f"{done} {jobs}.",
             question,
             must_ask=True,
-            state=state,
             go_on=do_some if total > _batch_size(queue) else None,
         )
 
     def dismiss_doubts(self) -> Plan:
         queue = self._queue
-        ids = [doubt.id for doubt in queue.db.doubts(queue.row.name, queue.row.doubts)]
-        last = self._confirmed_state() or max(ids, default="")
-        if not (total := sum(doubt <= last for doubt in ids)):
+        doubts, last = queue.db.doubts(queue.row.name, queue.row.doubts), self._order.target
+        if not (total := sum(doubt.id <= last for doubt in doubts)):
             raise Refused("Nothing was changed: that work in doubt has already been dismissed.")
         work = f"{count(total, 'report')} of work in doubt for {self._name}"
         text = "Check first whether the work was done. Dismissing runs nothing, and ends the alarm."
@@ -260,11 +261,7 @@ class TaskPlanner:
             f"Dismissed {work}.",
             Question(f"Dismiss {work}?", text, "I have checked; dismiss"),
             must_ask=True,
-            state=last,
         )
-
-    def _confirmed_state(self) -> str | None:
-        return self._order.seen if self._order.is_confirmed else None
 
 
 TASK_ACTIONS: dict[str, Callable[[TaskPlanner], Plan]] = {

@@ -6,7 +6,11 @@ const RETRY_SECONDS = 15;
 const SLOWEST_SECONDS = 30;
 
 function isCounterpart(old, fresh) {
-  return old.nodeName === fresh.nodeName && old.id === fresh.id;
+  return (
+    old.nodeName === fresh.nodeName &&
+    old.id === fresh.id &&
+    old.dataset?.action === fresh.dataset?.action
+  );
 }
 
 function update(old, fresh) {
