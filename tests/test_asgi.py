@@ -150,7 +150,8 @@ def test_django_which_has_no_lifespan_still_stops_its_runs_gracefully(folder):
         "django.conf.settings.configure(ROOT_URLCONF='app', SECRET_KEY='x')\n"
         f"urlpatterns, scheduler = [], piggycron.Scheduler('{folder}/store')\n"
         "scheduler.add(lambda: asyncio.sleep(600), name='nap', every='1h')\n"
-        "app = piggycron.asgi.SchedulerMiddleware(django.core.asgi.get_asgi_application(), scheduler)"
+        "app = django.core.asgi.get_asgi_application()\n"
+        "app = piggycron.asgi.SchedulerMiddleware(app, scheduler)"
     )
     task = Scheduler(folder / "store").add(print, name="nap")
     with serving(uvicorn(), folder) as server:

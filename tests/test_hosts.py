@@ -391,7 +391,8 @@ def test_gevent_workers_share_one_connection_between_views_and_tasks(database, f
         folder,
         "job = scheduler.add(lambda: current_run().step('s', time.sleep, 0.01), name='job')\n"
         "import gevent\n"
-        "many = lambda: gevent.joinall([gevent.spawn(job.schedule) for _ in range(5)], raise_error=True)\n"
+        "spawn = lambda: [gevent.spawn(job.schedule) for _ in range(5)]\n"
+        "many = lambda: gevent.joinall(spawn(), raise_error=True)\n"
         "site = lambda *call, site=site: many() and site(*call)",
         store=repr(url),
     )

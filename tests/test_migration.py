@@ -88,7 +88,8 @@ for n in range(600):
     tasks["waiting"].schedule(after=f"{n + 1}h", key=f"job {n}", kwargs={"n": n})
 tasks["waiting"].schedule(after="30d", key="run-now", kwargs={"n": "mine"})
 print([(s.name, s.next_due and s.next_due.timestamp()) for s in scheduler.status()])
-print([(r.task, r.key, r.outcome, r.detail, r.started.timestamp()) for r in scheduler.history()], flush=True)
+runs = scheduler.history()
+print([(r.task, r.key, r.outcome, r.detail, r.started.timestamp()) for r in runs], flush=True)
 tasks["killed"].schedule(key="k")
 scheduler.run_due()
 """

@@ -82,7 +82,7 @@ def test_an_item_that_exits_with_an_error_fails_alone(scheduler):
 def locked_for(path, seconds):
     with closing(sqlite3.connect(path / "piggycron.sqlite3", check_same_thread=False)) as db:
         timer = threading.Timer(seconds, db.rollback)
-        yield lambda: (db.execute("BEGIN EXCLUSIVE"), timer.start()) and None
+        yield lambda: db.execute("BEGIN EXCLUSIVE") and timer.start()
         timer.join()
 
 
@@ -155,7 +155,7 @@ def test_a_transaction_around_the_run_keeps_the_items_that_count_as_done(transac
             {
                 "pause": task.pause,
                 "defer": lambda: current_run().defer("1ms"),
-                "fail": dict().popitem,
+                "fail": {}.popitem,
             }[upset]()
         scheduler.pending.append(number)
 
