@@ -9,6 +9,14 @@ from servers import gunicorn, serving
 from support import ROOT, get, wait_for
 
 
+STORE = "home/piggycron/mysite"
+
+
+@pytest.fixture(autouse=True)
+def home(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder / "home"))
+
+
 def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
 
@@ -32,8 +40,8 @@ def test_djangos_examples_work_in_a_new_project(folder):
         site.manage("piggycron", "run", task)
     with serving(gunicorn(app="mysite.wsgi"), folder) as server:
         assert get(server.port, "/piggycron/health").status == 200
-        wait_for(lambda: len(site.history("var/piggycron")) == 3)
-    runs = [(run.task, run.outcome) for run in site.history("var/piggycron")]
+        wait_for(lambda: len(site.history(STORE)) == 3)
+    runs = [(run.task, run.outcome) for run in site.history(STORE)]
     assert runs == [("audit", "ok"), ("report", "ok"), ("sessions", "ok")]
 
 
@@ -47,9 +55,9 @@ def flask_site(folder):
 def test_flasks_example_is_healthy_in_an_empty_folder(flask_site):
     with serving(gunicorn(app="app:create_app()"), flask_site.folder) as server:
         assert get(server.port, "/piggycron/").status == 403
-        wait_for(lambda: len(flask_site.history("var/piggycron")) == 2)
+        wait_for(lambda: len(flask_site.history(STORE)) == 2)
         assert get(server.port, "/piggycron/health").status == 200
-    assert {run.outcome for run in flask_site.history("var/piggycron")} == {"ok"}
+    assert {run.outcome for run in flask_site.history(STORE)} == {"ok"}
 
 
 @pytest.mark.parametrize("arguments", [[], ["hello"], ["--loop"]])
@@ -57,10 +65,10 @@ def test_the_plain_command_refuses_a_flask_factory_and_uses_up_no_slot(flask_sit
     output = flask_site.python("-m", "piggycron", "--app=app", "run", *arguments, status=2)
     assert "flask --app MODULE piggycron" in output
     flask_site.python("-m", "flask", "piggycron", "run")
-    assert [run.outcome for run in flask_site.history("var/piggycron")] == ["ok", "ok"]
+    assert [run.outcome for run in flask_site.history(STORE)] == ["ok", "ok"]
 
 
 def test_the_plain_command_takes_the_module_that_calls_the_factory(flask_site):
     flask_site.add("wsgi.py", "from app import create_app\napplication = create_app()")
     flask_site.python("-m", "piggycron", "--app=wsgi", "run", "hello")
-    assert [run.detail for run in flask_site.history("var/piggycron")] == ["app"]
+    assert [run.detail for run in flask_site.history(STORE)] == ["app"]

@@ -141,16 +141,8 @@ class Scheduler:
         with self._site.store.read() as db:
             if not name.isprintable() or db.task(name) is None:
                 raise LookupError(f"there is no task {name!r}.{suggest(name, [*self._tasks])}")
-        if self._declare_late(name):
-            return self._tasks[name]
-        return Task(TaskSpec(name), self.dispatcher)
-
-    def _declare_late(self, name: str) -> bool:
-        """A task that this process has merely not imported yet is no orphan."""
-        if self._site.declare_late is not None:
-            with self.dispatcher.complaints.contained(name):
-                self._site.declare_late(name)
-        return name in self._tasks
+        self._site.look_for([name])
+        return self._tasks.get(name) or Task(TaskSpec(name), self.dispatcher)
 
     def poke(self) -> None:
         """Start whatever is due, in the background. Returns at once and never raises."""
@@ -192,9 +184,7 @@ class Scheduler:
         self.dispatcher.gate.wake()
 
     def status(self) -> list[TaskStatus]:
-        statuses = read_status(self._site)
-        found = [status for status in statuses if status.orphan and self._declare_late(status.name)]
-        return read_status(self._site) if found else statuses
+        return read_status(self._site)
 
     def history(self, limit: int = 100) -> list[RunRecord]:
         """The finished runs of all tasks, newest first."""

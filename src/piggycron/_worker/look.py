@@ -127,7 +127,7 @@ def look(site: Site, on_fault: OnFault, mode: str) -> Look:
     store = site.store
     with store.connection.kept_open():
         found = survey(site, on_fault)
-        if _declare_late(site, found.orphans, on_fault):
+        if site.look_for(found.orphans):
             found = survey(site, on_fault)
         if _repair(site, found, on_fault, mode):
             found = survey(site, on_fault)
@@ -136,14 +136,6 @@ def look(site: Site, on_fault: OnFault, mode: str) -> Look:
                 edit_task(store, spec, _report)
                 found.to_report += [spec.name] if site.on_problem else []
     return found
-
-
-def _declare_late(site: Site, names: list[str], on_fault: OnFault) -> bool:
-    for name in names:
-        if site.declare_late is not None:
-            with isolated(name, on_fault):
-                site.declare_late(name)
-    return any(name in site.specs for name in names)
 
 
 def _repair(site: Site, found: Look, on_fault: OnFault, mode: str) -> bool:

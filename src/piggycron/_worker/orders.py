@@ -19,22 +19,30 @@ def schedule(queue: TaskQueue, requests: list[JobRequest]) -> tuple[list[str], f
     name, now, ids = queue.row.name, queue.now, new_ids(len(requests))
     named = {request.key: request for request in requests if request.key is not None}
     schedules = _make_way(queue, named) if named else {}
-    rows, first = [], math.inf
-    for job_id, request in zip(ids, requests, strict=True):
+    jobs: list[tuple[object, ...]] = []
+    new_schedules: list[ScheduleRow] = []
+    first = math.inf
+    for row_id, request in zip(ids, requests, strict=True):
         key, kwargs, priority, at, delay, rule = request
         if key is not None and named[key] is not request:  # a later one has the same key
             continue
         if rule is None:
             due = now + delay if at is None else at
-            rows.append((job_id, name, key or job_id, kwargs, priority, due, due))
+            jobs.append((row_id, name, key or row_id, kwargs, priority, due, due))
+        elif key in schedules:
+            due = _change_schedule(queue, schedules[key], request, rule)
         else:
-            due = _save_schedule(queue, schedules.get(key), job_id, request, rule)
+            due = rule.first(now)
+            new_schedules.append(
+                ScheduleRow(row_id, name, key, rule.text, due, due, now, kwargs, priority)
+            )
         if due < first:
             first = due
-    queue.add_one_off_jobs(rows)
-    return [
-        request.key or job_id for job_id, request in zip(ids, requests, strict=True)
-    ], first - now
+    queue.add_one_off_jobs(jobs)
+    queue.db.insert_many(ScheduleRow, new_schedules)
+    queue.row.stored_schedules += len(new_schedules)
+    keys = [request.key or row_id for row_id, request in zip(ids, requests, strict=True)]
+    return keys, first - now
 
 
 def _make_way(queue: TaskQueue, named: dict[str, JobRequest]) -> dict[str | None, ScheduleRow]:
@@ -57,18 +65,9 @@ def _make_way(queue: TaskQueue, named: dict[str, JobRequest]) -> dict[str | None
     return kept
 
 
-def _save_schedule(
-    queue: TaskQueue, old: ScheduleRow | None, row_id: str, request: JobRequest, rule: Rule
-) -> float:
-    arguments = {"kwargs": request.kwargs, "priority": request.priority}
-    if old is None:
-        first = rule.first(queue.now)
-        row = ScheduleRow(row_id, queue.row.name, request.key, rule.text, first, first, queue.now)
-        queue.db.insert(row._replace(**arguments))  # type: ignore[arg-type]
-        queue.row.stored_schedules += 1
-        return first
+def _change_schedule(queue: TaskQueue, old: ScheduleRow, request: JobRequest, rule: Rule) -> float:
     row = old if old.rule == rule.text else transitions.change_rule(old, rule, queue.now)
-    queue.db.update(old, row._replace(**arguments))  # type: ignore[arg-type]
+    queue.db.update(old, row._replace(kwargs=request.kwargs, priority=request.priority))
     return row.due_at
 
 

@@ -47,6 +47,7 @@ class Site:
         """Gets the name of a task that has jobs and is not declared here, and may declare it."""
         self.excuse_loss: Callable[[str, list[JobRequest], StoreError], bool] | None = None
         """Hears of jobs that could not be stored, and may report that in place of the error."""
+        self._unfindable: set[str] = set()
         self._test_store: Store | None = None
 
     @property
@@ -69,6 +70,17 @@ class Site:
 
     def spec(self, name: str) -> TaskSpec:
         return self.specs.get(name) or TaskSpec(name)
+
+    def look_for(self, names: list[str]) -> bool:
+        """A task that has merely not been imported yet is no orphan. Says if any was found."""
+        for name in names:
+            try:
+                if self.declare_late is not None and name not in self._unfindable:
+                    self.declare_late(name)
+            except Exception:
+                self._unfindable.add(name)
+                logger().exception("task %r cannot be declared", name)
+        return any(name in self.specs for name in names)
 
     @contextmanager
     def in_context(self) -> Iterator[None]:

@@ -57,6 +57,10 @@ class Snapshot:
 def snapshot(site: Site, only: str | None = None) -> Iterator[Snapshot]:
     store = site.store
     with store.connection.kept_open():
+        if site.declare_late is not None and only is None:
+            with store.read() as db:
+                orphans = [name for name in db.views() if name not in site.specs]
+            site.look_for(orphans)
         dead = _dead_runs(store, only)
         with store.read() as db:
             yield Snapshot(site, db, dead)

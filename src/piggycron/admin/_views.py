@@ -77,8 +77,6 @@ class Views:
     def _read(self, task: str | None) -> Response:
         query = self._query
         facts: Facts | None
-        if task is None and self._site.declare_late:
-            self._scheduler.status()  # declares the tasks that this worker has not imported yet
         with snapshot(self._site, task) as found:
             reader = Reader(self._scheduler, found, query)
             if "key" in query:
