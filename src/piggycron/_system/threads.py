@@ -12,6 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from .hosts import gevent_monkey
+from .locks import in_forked_child
+
+_starting: set[object] = set()
+in_forked_child(_starting.clear)
 
 
 def _original(name: str) -> Any:
@@ -36,7 +40,25 @@ def acquire(lock: _thread.LockType, seconds: float) -> bool:
 
 def start_thread(work: Callable[[], object]) -> None:
     """Start a daemon thread, without waiting for it. Raises RuntimeError if the host refuses."""
-    _original("start_new_thread")(_without_leaking_hub if gevent_monkey() else _named, (work,))
+
+    def begin() -> None:
+        _starting.discard(begin)
+        work()
+
+    _starting.add(begin)
+    try:
+        _original("start_new_thread")(_without_leaking_hub if gevent_monkey() else _named, (begin,))
+    except BaseException:
+        _starting.discard(begin)
+        raise
+
+
+@atexit.register
+def _let_threads_start() -> None:
+    """Python 3.11.2 can crash if a thread gets going while the interpreter ends."""
+    deadline = time.monotonic() + 1
+    while _starting and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _named(work: Callable[[], object]) -> None:
