@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 from ._scheduler import Scheduler
+from ._store import Store
 from .tasks._cleanup import Cleanup
 
 
@@ -25,8 +27,21 @@ def preview(
     site, deadline = scheduler.dispatcher.site, time.monotonic() + seconds
     cleanup = site.spec(task).func
     assert isinstance(cleanup, Cleanup)
-    with site.in_context():
-        for result in cleanup.as_dry_run().legs(on_file):
-            if time.monotonic() > deadline:
-                return str(result), False
-    return str(result), True
+    legs = cleanup.as_dry_run().legs(on_file, _ReadOnlyMemory(site.store, task))
+    with site.in_context(), closing(legs):
+        for result in legs:
+            if not result.is_final and time.monotonic() > deadline:
+                break
+    return str(result), result.is_final
+
+
+class _ReadOnlyMemory:
+    def __init__(self, store: Store, task: str) -> None:
+        self._store, self.task = store, task
+
+    def recall(self, name: str) -> str | None:
+        with self._store.read() as db:
+            return db.memo(self.task, name)
+
+    def remember(self, name: str, text: str | None) -> bool:
+        return True

@@ -35,6 +35,10 @@ _PROJECT_FILES = (
 @click.option("--pattern", multiple=True, metavar="GLOB", help="Delete only these.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Keep these.")
 @click.option("--recursive/--no-recursive", default=True, help="Go into subfolders.")
+@click.option("--max-size", metavar="SIZE", help="Then take the oldest until it fits, as in '2GB'.")
+@click.option("--min-age", default="1h", metavar="AGE", help="Take nothing younger for the size.")
+@click.option("--trash", metavar="FOLDER", help="Move files here, and do not delete them yet.")
+@click.option("--trash-for", default="7 days", metavar="AGE", help="How long they stay there.")
 @click.option("--dry-run", is_flag=True, help="List what would go, and delete nothing.")
 @as_json
 def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -47,15 +51,18 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
     root = click.get_current_context().find_root()
     # Loading the site, if one is named, lets its code be recognised and spared.
     config = load_site().dispatcher.engine.origin.get("config") if any(sources()) else None
+    if options["trash"] is not None:
+        options["trash"] = absolute(options["trash"])
     try:
         sweep = delete_old_files(absolute(directory), patterns=pattern or None, **options)
         if config:
             check_spares_config(absolute(directory), config)
         elif root.obj is None:
             _refuse_a_project(absolute(directory))
-        for result in sweep.legs((lambda path: print(printable(path))) if listing else None):
+        for result in sweep.legs(_print_path if listing else None):
             if progress:
                 counts = f"{result.examined:,} looked at, {result.deleted:,} deleted"
+                counts += f", {result.trashed:,} trashed" if result.trashed else ""
                 click.echo(f"\r{counts}", nl=False, err=True)
     except (ValueError, OSError) as error:
         raise fail(error, MISTAKE) from None
@@ -65,7 +72,11 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
         terminal.echo_json(result)
     else:
         click.echo(str(result).replace('age_from="modified"', "--age-from modified"))
-    exit_if(result.errors)
+    exit_if(result.errors or result.no_fit)
+
+
+def _print_path(path: str) -> None:
+    click.echo(printable(path))
 
 
 def _refuse_a_project(directory: str) -> None:
@@ -83,8 +94,12 @@ def preview_task(task: str, as_json: bool) -> None:
 
     if not can_preview(load_site(), find_task(task).name):
         raise fail(f"task {task!r} is not a cleanup, so it has no dry run", MISTAKE)
+    files: list[str] = []
     try:
-        result, _ = preview(load_site(), task, lambda path: print(printable(path)))
+        result, _ = preview(load_site(), task, files.append if as_json else _print_path)
     except (ValueError, OSError) as error:
         raise fail(error, TROUBLE) from None
-    click.echo(result)
+    if as_json:
+        terminal.echo_json({"files": files, "result": result})
+    else:
+        click.echo(result)

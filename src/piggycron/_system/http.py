@@ -20,6 +20,13 @@ def get_status(url: SplitResult, seconds: float) -> int:
             super().__init__(sock, *args, **kwargs)
             self.fp = io.BufferedReader(_Hurried(self.fp.detach(), sock, deadline))
 
+        def begin(self) -> None:
+            """http.client passes over 100 alone, and takes 102 or 103 for the answer."""
+            super().begin()
+            while http.client.SWITCHING_PROTOCOLS < self.status < http.client.OK:
+                self.headers = None  # type: ignore[assignment]
+                super().begin()
+
     class Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         def do_open(self, http_class: Any, req: Any, **options: Any) -> Any:
             hurried: Any = type("Connection", (http_class,), {"response_class": Response})

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 
 from .._model.text import PathLike, absolute_path, check_count
 from .._system.testruns import PRETENDED, is_pretending
+from ._disk import is_in_use, sync_folder
 
 if TYPE_CHECKING:
+    import sqlite3
     from pathlib import Path
 
 _LOCK_PATIENCE = 60
@@ -51,10 +53,10 @@ def backup_sqlite(database: PathLike, *, to: PathLike, keep: int) -> Callable[[]
         except BaseException:
             os.unlink(partial)
             raise
-        _sync(folder)
+        sync_folder(str(folder))  # the new copy must be on the disk before an old one goes
         older = sorted(p for p in folder.iterdir() if ours.fullmatch(p.name) and p != target)
         for path in older[: max(0, len(older) - keep + 1)]:
-            path.unlink(missing_ok=True)
+            _remove(path)
         return target
 
     return backup_sqlite
@@ -69,16 +71,57 @@ def _copy(source: Path, target: str) -> None:
         if status != sqlite3.SQLITE_DONE and time.monotonic() > deadline:
             raise TimeoutError(f"{str(source)!r} stayed locked for {_LOCK_PATIENCE} s")
 
+    # Not read-only, since SQLite must first roll back what a killed writer left half done.
     with (
-        closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", uri=True)) as live,
-        closing(sqlite3.connect(target)) as copy,
+        closing(sqlite3.connect(f"{source.as_uri()}?mode=rw", uri=True)) as live,
+        closing(sqlite3.connect(target, isolation_level=None)) as copy,
     ):
         # In one step, since a stepwise backup starts again whenever the site writes.
         live.backup(copy, progress=give_up_in_time)
         copy.execute("PRAGMA journal_mode = DELETE")  # one file, even if the source uses WAL
-        [verdict] = copy.execute("PRAGMA quick_check(1)").fetchone()
+        verdict = _check(copy)
     if verdict != "ok":
         raise sqlite3.DatabaseError(f"{str(source)!r} is damaged; old copies are kept: {verdict}")
+
+
+def _check(copy: sqlite3.Connection) -> str:
+    import sqlite3
+
+    # They say nothing of damage, and may call the app's functions, or its version of SQLite's.
+    copy.execute("PRAGMA ignore_check_constraints = ON")
+    try:
+        return str(copy.execute("PRAGMA quick_check(1)").fetchone()[0])
+    except sqlite3.OperationalError:  # it needs a function, collation or module of the app's
+        return _check_pages(copy)
+
+
+def _check_pages(copy: sqlite3.Connection) -> str:
+    """Check every page, under a passing schema that calls each tree an index of an empty table."""
+    copy.execute("BEGIN")
+    try:
+        copy.execute("CREATE TABLE piggycron_check (x)")
+        copy.execute("PRAGMA writable_schema = ON")
+        copy.execute("DELETE FROM sqlite_master WHERE coalesce(rootpage, 0) = 0")
+        copy.execute(
+            "UPDATE sqlite_master SET type = 'index', name = 'tree' || rootpage, "
+            "tbl_name = 'piggycron_check', "
+            "sql = 'CREATE INDEX tree' || rootpage || ' ON piggycron_check (x) WHERE x' "
+            "WHERE name != 'piggycron_check'"
+        )
+        # The table must come before its indexes.
+        copy.execute("UPDATE sqlite_master SET rowid = 0 WHERE name = 'piggycron_check'")
+        copy.execute("PRAGMA writable_schema = RESET")
+        return str(copy.execute("PRAGMA quick_check(1)").fetchone()[0])
+    finally:
+        copy.rollback()
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        if not is_in_use(error):  # the next backup tries again
+            raise
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
@@ -86,13 +129,4 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
         if path.name.startswith(prefix) and path.suffix in (".partial", ".partial-journal"):
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
-                    path.unlink()
-
-
-def _sync(folder: Path) -> None:
-    """The new copy must be on the disk before an old one goes."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+                    _remove(path)

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING, Literal
 
 from .._model.durations import Duration, parse_duration
 from .._model.spec import check_function
 from .._model.text import PathLike, absolute_path, check_flag
-from .._store import DATABASE_FILE
 from .._system.log import logger
 from .._system.testruns import PRETENDED, is_pretending
-from .._worker.run import current_run
-from ._globs import compile_exclude, compile_patterns
-from ._sweep import CleanupResult, Rules, Sweep
+from .._worker.run import Run, active_run
+from ._arrivals import Memory
+from ._dispose import OnFile
+from ._globs import check_globs, compile_exclude, compile_patterns
+from ._places import check_directory, check_trash, holds
+from ._record import Record
+from ._result import CleanupResult
+from ._rules import Rules
+from ._sizes import parse_size
+from ._sweep import Sweep
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+__all__ = ["Cleanup", "delete_old_files", "holds"]
 
 _LEG_SECONDS = 0.5
 
@@ -33,113 +38,115 @@ def delete_old_files(
     age_from: Literal["arrival", "modified"] = "arrival",
     patterns: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] = (),
-    keep: Callable[[Path], object] | None = None,
+    keep: Callable[[Path], object] | type[Callable[[Path], object]] | None = None,
     recursive: bool = True,
     dry_run: bool = False,
+    max_size: str | int | None = None,
+    min_age: Duration = "1h",
+    trash: PathLike | None = None,
+    trash_for: Duration = "7 days",
 ) -> Cleanup:
-    """Delete the regular files under `directory` that arrived more than `older_than` ago."""
+    """Delete the regular files under `directory` that arrived more than `older_than` ago.
+
+    With `max_size`, the oldest of the rest then go until the folder fits, but none younger than
+    `min_age`. With `trash`, files are moved there, and deleted after `trash_for`.
+    """
     root = absolute_path("directory", directory)
-    _refuse_if_precious(root)
     if age_from not in ("arrival", "modified"):
         raise ValueError(f"age_from={age_from!r} must be 'arrival' or 'modified'")
     if keep is not None:
         check_function("keep", keep)
+    wanted = () if patterns is None else check_globs("patterns", patterns)
+    excluded = check_globs("exclude", exclude)
     rules = Rules(
-        age=parse_duration("older_than", older_than, allow_bare_m=False),
+        root=root,
+        older_than=parse_duration("older_than", older_than, allow_bare_m=False),
         by_arrival=age_from == "arrival",
-        wanted=None if patterns is None else compile_patterns(patterns),
-        excluded=compile_exclude(exclude, os.path.basename(root)),
+        patterns=wanted,
+        exclude=excluded,
+        wanted=None if patterns is None else compile_patterns(wanted),
+        excluded=compile_exclude(excluded, os.path.basename(root)),
         keep=keep,
         recursive=check_flag("recursive", recursive),
         dry_run=check_flag("dry_run", dry_run),
+        max_size=None if max_size is None else parse_size("max_size", max_size),
+        min_age=parse_duration("min_age", min_age, allow_bare_m=False),
+        trash=None if trash is None else absolute_path("trash", trash),
+        trash_for=parse_duration("trash_for", trash_for, allow_bare_m=False),
     )
-    return Cleanup(root, rules, repr((rules.age, age_from, rules.recursive, rules.dry_run)))
+    _check_places(rules)
+    return Cleanup(rules)
 
 
 class Cleanup:
     __name__ = "delete_old_files"
 
-    def __init__(self, root: str, rules: Rules, terms: str) -> None:
-        # What was saved under other terms, such as that a folder was old, counts for nothing.
-        self._step_name = f"sweep {root} {terms}"
-        self._root = root
+    def __init__(self, rules: Rules) -> None:
         self._rules = rules
 
     def __call__(self) -> CleanupResult:
         if is_pretending():
-            return CleanupResult(dry_run=True, note=PRETENDED)
-        *_, result = self.legs()
+            return CleanupResult(dry_run=True, note=PRETENDED, is_final=True)
+        if (run := active_run.get()) is None:
+            *_, result = self.legs()
+            _raise_if_too_big(result)
+        else:
+            result = self._sweep_in(run)
         if result.errors:
-            logger().warning("cleanup of %r: %s", self._root, result)
+            logger().warning("cleanup of %r: %s", self._rules.root, result)
         return result
 
     def as_dry_run(self) -> Cleanup:
-        return Cleanup(self._root, self._rules._replace(dry_run=True), "")
+        return Cleanup(self._rules._replace(dry_run=True))
 
-    def legs(self, on_delete: Callable[[str], object] | None = None) -> Iterator[CleanupResult]:
-        """Sweep in short legs, yielding the one result as it grows.
+    def legs(
+        self, on_file: Callable[[str], object] | None = None, memory: Memory | None = None
+    ) -> Generator[CleanupResult, None, None]:
+        """Sweep outside a run, in short legs, yielding the one result as it grows."""
 
-        In a run each leg is a step, so a sweep that is stopped or killed goes on where it was.
-        """
-        _refuse_if_precious(self._root)  # a symlink may point elsewhere by now
-        run = None
-        with suppress(RuntimeError):
-            run = current_run()
-        with closing(Sweep(self._root, self._rules, time.time(), on_delete)) as sweep:
-            while not sweep.finished:
-                if run is None:
-                    sweep.advance(_LEG_SECONDS)
-                else:
-                    sweep.adopt(run.step(self._step_name, _leg_of_run, sweep))
+        def report(path: str, from_trash: bool) -> None:
+            if on_file is not None and not from_trash:
+                on_file(path)
+
+        with closing(self._begin(memory, report)) as sweep:
+            while not sweep.result.is_final:
+                sweep.advance(_LEG_SECONDS)
                 yield sweep.result
+
+    def _sweep_in(self, run: Run) -> CleanupResult:
+        """Each leg is a step, so a sweep that is stopped or killed goes on where it was."""
+        # What was saved under other rules has another name, and so counts for nothing.
+        step = f"sweep {self._rules.root} {self._rules.fingerprint()}"
+        with (
+            closing(Record(run.log, self._rules)) as record,
+            closing(self._begin(run, record.add)) as sweep,
+        ):
+            while not sweep.result.is_final:
+                sweep.adopt(run.step(step, _leg_of_run, sweep))
+                record.flush()
+        return sweep.result
+
+    def _begin(self, memory: Memory | None, on_file: OnFile) -> Sweep:
+        _check_places(self._rules)  # a symlink may point elsewhere by now
+        return Sweep(self._rules, memory, on_file)
+
+
+def _check_places(rules: Rules) -> None:
+    check_directory(rules.root)
+    if rules.trash is not None:
+        check_trash(rules.trash, rules.root)
 
 
 def _leg_of_run(sweep: Sweep) -> object:
-    state = sweep.advance(_LEG_SECONDS)
+    state, result = sweep.advance(_LEG_SECONDS), sweep.result
+    _raise_if_too_big(result)
     # Or the disk would fill while every monitor stayed green.
-    if sweep.finished and sweep.result.errors and not sweep.result.deleted:
-        raise OSError(str(sweep.result))
+    taken = result.trashed if result.trash_for else result.deleted
+    if result.is_final and result.errors and not taken:
+        raise OSError(str(result))
     return state
 
 
-def _refuse_if_precious(root: str) -> None:
-    import pwd
-
-    real = os.path.realpath(root)
-    homes = [os.path.expanduser("~")]
-    with suppress(KeyError):
-        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
-    precious = {
-        "the whole file system": [os.sep],
-        "the home folder": homes,
-        "this Python or its virtual environment": [sys.prefix, sys.base_prefix],
-        "the running app's code": _code_folders(root, real),
-    }
-    for what, paths in precious.items():
-        if holds(real, *paths):
-            raise ValueError(f"directory={root!r} holds {what}; name the uploads folder itself")
-    if os.path.lexists(os.path.join(real, DATABASE_FILE)):
-        raise ValueError(f"directory={root!r} is a piggycron store; keep the store elsewhere")
-
-
-def holds(folder: str, *paths: str) -> bool:
-    inside = os.path.realpath(folder).rstrip(os.sep) + os.sep
-    return any((os.path.realpath(path) + os.sep).startswith(inside) for path in paths)
-
-
-def _code_folders(*roots: str) -> set[str]:
-    # Servers load a site's first file in ways that leave it out of sys.modules.
-    files = []
-    frame = inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
-        files.append(frame.f_globals.get("__file__"))
-    for module in list(sys.modules.values()):
-        if type(module) is type(sys):
-            files.append(module.__dict__.get("__file__"))
-    # Resolving the folder of each installed module is slow, and those hold no links to the root.
-    installed = (sys.prefix + os.sep, sys.base_prefix + os.sep + "lib", "<")
-    return {
-        os.path.dirname(os.path.abspath(file))
-        for file in files
-        if isinstance(file, str) and (file.startswith(roots) or not file.startswith(installed))
-    }
+def _raise_if_too_big(result: CleanupResult) -> None:
+    if result.no_fit and not result.dry_run:
+        raise OSError(str(result))

@@ -5,23 +5,25 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 Matcher = Callable[[Sequence[str], str], bool]
 """Takes the names of the folders on the way down, and an entry's own name."""
 
 _Segment = Callable[[str], object] | None  # None stands for "**"
 
-
+_LONGEST_GLOB = 1000
+_MOST_GLOBS = 10_000
+_MOST_TEXT = 200_000
 _MISTAKES = (
-    (r"^[\s/]*$|^(/|~/|\.\./)", "must be a relative glob, such as '*.zip'"),
+    (r"^[\s/]*$|^(/|~/|\.\./|[A-Za-z]:/)", "must be a relative glob, such as '*.zip'"),
     (r"[,;|]|\*.*\s\*", "looks like several globs; give a list, or write ? for that character"),
     (r"\\", "has a backslash; separate folders with /"),
     (r"^!", "cannot be negated; use patterns and exclude together"),
 )
 
 
-def compile_patterns(patterns: str | Iterable[str]) -> Matcher | None:
-    globs = _checked("patterns", patterns)
+def compile_patterns(globs: Sequence[str]) -> Matcher | None:
     if not globs:
         raise ValueError("patterns is empty; leave it out to mean every file")
     for glob in globs:
@@ -30,10 +32,10 @@ def compile_patterns(patterns: str | Iterable[str]) -> Matcher | None:
     return _compile([f"{glob}**/*" if glob.endswith("/") else glob for glob in globs], 0)
 
 
-def compile_exclude(exclude: str | Iterable[str], root_name: str) -> Matcher | None:
+def compile_exclude(globs: Sequence[str], root_name: str) -> Matcher | None:
     """Protects under every likely reading, since a miss here loses files."""
     readings = set()
-    for glob in _checked("exclude", exclude):
+    for glob in globs:
         glob = glob.rstrip("/")
         readings |= {glob, glob.replace("[", "[[]")}
         if glob.startswith(f"{root_name}/"):
@@ -43,15 +45,26 @@ def compile_exclude(exclude: str | Iterable[str], root_name: str) -> Matcher | N
     return _compile(readings, re.IGNORECASE)
 
 
-def _checked(option: str, globs: object) -> list[str]:
-    given = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+def check_globs(option: str, globs: object) -> tuple[str, ...]:
+    many = globs if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+    given = list(islice(many, _MOST_GLOBS + 1))
+    if len(given) > _MOST_GLOBS or sum(len(g) for g in given if isinstance(g, str)) > _MOST_TEXT:
+        raise ValueError(
+            f"{option} is too long: the limits are {_MOST_GLOBS:,} globs and {_MOST_TEXT:,} "
+            "characters. Use keep= for a long list"
+        )
     for glob in given:
         if not isinstance(glob, str):
-            raise TypeError(f"{option}: {glob!r} must be text, such as '*.zip'")
+            raise TypeError(f"{option}: {glob!r:.80} must be text, such as '*.zip'")
+        if len(glob) > _LONGEST_GLOB:
+            raise ValueError(
+                f"{option}: {glob!r:.40}... is too long: a glob may have {_LONGEST_GLOB:,} "
+                f"characters, not {len(glob):,}"
+            )
         for shape, cause in _MISTAKES:
             if re.search(shape, glob):
                 raise ValueError(f"{option}: {glob!r} {cause}")
-    return [str(glob).strip() for glob in given]
+    return tuple(sorted(str(glob).strip() for glob in given))
 
 
 def _compile(globs: Iterable[str], flags: int) -> Matcher | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .._model.durations import Duration, parse_duration
+from .._model.text import check_url
 from .._system.testruns import PRETENDED, is_pretending
 
 
@@ -13,10 +14,8 @@ def ping(url: str, *, timeout: Duration = "10s") -> Callable[[], str]:
     from urllib.parse import urlsplit
 
     seconds = parse_duration("timeout", timeout)
-    parts = urlsplit(str(url).strip())
     # Only the host is ever shown: the path of a monitor's URL is its password.
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("url must start with http:// or https:// and name a host")
+    parts = urlsplit(check_url("url", str(url)))
 
     def ping() -> str:
         from .._system.http import get_status

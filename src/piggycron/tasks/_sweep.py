@@ -1,267 +1,266 @@
-"""The walk that deletes. Every name is resolved from an open folder, so no symlink diverts it."""
+"""One sweep: empty the trash, apply the age rule, then fit the size. It can stop at any file."""
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 import time
-from collections import deque
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from itertools import islice
-from posix import close  # gevent patches os.close to put it off, which a long sweep cannot afford
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from enum import StrEnum
+from typing import Any
 
-from .._model.spec import check_ran
-from .._store import DATABASE_FILE
-from ._globs import Matcher
+from .._model.durations import describe_duration
+from .._model.text import count
+from ._arrivals import Arrivals, Memory
+from ._disk import Descent, is_gone
+from ._dispose import Disposer, OnFile
+from ._oldest import FIRST, Candidate
+from ._result import CleanupResult
+from ._rules import Rules
+from ._sizes import describe_size
+from ._survey import Survey
+from ._trash import Place, Trash
+from ._walk import Folder, Walk, open_root
 
-if TYPE_CHECKING:
-    from pathlib import Path
-
-_GUARD_FILES = frozenset({"index.html", "index.php", "web.config"})
-_DEEPEST = 200  # each level holds two of the site's file descriptors
-_BATCH = 64  # entries between looks at the clock
-
-
-class Rules(NamedTuple):
-    age: float
-    by_arrival: bool
-    wanted: Matcher | None
-    excluded: Matcher | None
-    keep: Callable[[Path], object] | None
-    recursive: bool
-    dry_run: bool
+_SURVEY_SECONDS = 1.0
+"""A folder that can be measured in so long is measured in the very run that trims it."""
 
 
-@dataclass
-class CleanupResult:
-    dry_run: bool
-    deleted: int = 0
-    bytes_freed: int = 0
-    folders_removed: int = 0
-    examined: int = 0
-    arrived_lately: int = 0
-    errors: int = 0
-    first_errors: list[str] = field(default_factory=list)
-    note: str = ""
-
-    def __str__(self) -> str:
-        if self.note:
-            return self.note
-        verb = "would delete" if self.dry_run else "deleted"
-        text = f"{verb} {_count(self.deleted, 'file')} ({_size(self.bytes_freed)})"
-        if self.folders_removed:
-            text += f" and {_count(self.folders_removed, 'empty folder')}"
-        text += f", {_count(self.errors, 'error')}"
-        if self.errors:
-            text += f" ({'; '.join(self.first_errors)})"
-        if self.arrived_lately:
-            text += (
-                f"; kept {_count(self.arrived_lately, 'file')} that arrived lately with an old "
-                'date (age_from="modified" goes by that date alone)'
-            )
-        return text
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _size(size: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return _count(size, "byte")
-
-
-class _Folder:
-    def __init__(self, descriptor: int, names: tuple[str, ...], was_old: bool) -> None:
-        self.descriptor = descriptor
-        self.names = names
-        self.was_old = was_old
-        self.moved_in = False
-        self.seen = 0
-        self.gone = 0
-        try:
-            self.entries = os.scandir(descriptor)
-        except OSError:
-            close(descriptor)
-            raise
-
-    def close(self) -> None:
-        self.entries.close()
-        close(self.descriptor)
+class Stage(StrEnum):
+    TRASH = "trash"
+    AGE = "age"
+    SIZE = "size"
 
 
 class Sweep:
-    def __init__(
-        self, root: str, rules: Rules, now: float, on_delete: Callable[[str], object] | None
-    ) -> None:
-        self.result = CleanupResult(rules.dry_run)
-        self.finished = False
-        self._root, self._rules, self._on_delete = root, rules, on_delete
-        self._cutoff = now - rules.age
-        self._open: list[_Folder] = []
-        self._way_back: list[Any] = []
-        self._device = 0
+    def __init__(self, rules: Rules, memory: Memory | None, on_file: OnFile | None) -> None:
+        self._rules, self._memory = rules, memory
+        self._now = self._began = time.time()
+        self._cutoff = self._now - rules.older_than
+        self.result = CleanupResult(rules.dry_run, max_size=rules.max_size)
+        self._trash = self._arrivals = None
+        if rules.trash is not None:
+            self._trash = Trash(rules.trash, rules.root, memory.task if memory else "")
+            self.result.trash_for = describe_duration(rules.trash_for)
+        with closing(open_root(rules.root)) as root:
+            facts = root.stat()
+        if rules.by_arrival and rules.recursive:
+            self._arrivals = Arrivals(memory, facts, rules.exclude)
+        self._disposer = Disposer(rules, self.result, self._trash, on_file)
+        self._stage = Stage.TRASH
+        self._place: list[Any] = []
+        self._walk: Walk | None = None
+        self._survey = Survey(rules, self._now, FIRST)
+        self._after = FIRST
+        """The last file that was considered for the sake of the size."""
+        self._seconds = self._deadline = 0.0
+        self._work: Generator[None, None, None] | None = None
 
     def advance(self, seconds: float) -> dict[str, Any]:
         """Sweep for about so long, and return as JSON how far that got."""
-        if not self._open:
-            self._start()
-        deadline = time.monotonic() + seconds
-        while self._open:
-            self._sweep_batch(self._open[-1])
-            if time.monotonic() > deadline:
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._work = self._work or self._stages()
+        for _ in self._work:
+            if time.monotonic() >= self._deadline:
                 break
-        self.finished = not self._open
-        way = [[f.names[-1:], f.was_old, f.seen, f.gone] for f in self._open]
-        return {"result": asdict(self.result), "way": way}
+        return {
+            "stage": self._stage.value,
+            "began": self._began,
+            "result": asdict(self.result),
+            "trash": self._trash and asdict(self._trash.place),
+            "place": self._walk.place() if self._walk else self._place,
+            "size": self._survey.size,
+            "after": None if self._after == FIRST else self._after,
+        }
 
     def adopt(self, state: dict[str, Any]) -> None:
         """Take over from what `advance` returned, perhaps in a process that has died."""
-        if not self._open:
-            self.result = CleanupResult(**state["result"])
-            self._way_back = state["way"]
-            self.finished = not self._way_back
+        if self._work is None:
+            self._stage, self._began = Stage(state["stage"]), state["began"]
+            vars(self.result).update(state["result"])
+            self._place, self._survey.size = state["place"], state["size"]
+            self._after = tuple(state["after"]) if state["after"] else FIRST
+            if self._trash is not None:
+                self._trash.place = Place(**state["trash"])
 
     def close(self) -> None:
-        while self._open:
-            self._open.pop().close()
+        if self._work is not None:
+            self._work.close()
+        if self._trash is not None:
+            self._trash.close()
+        if self._arrivals is not None:
+            self._arrivals.save()
 
-    def _start(self) -> None:
-        try:
-            descriptor = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            raise type(error)(f"cannot clean {self._root!r}: {error.strerror}") from None
-        self._device = os.fstat(descriptor).st_dev
-        self._open.append(_Folder(descriptor, (), was_old=False))
-        # If the listing has changed meanwhile, a few entries wait for the next sweep.
-        for name, was_old, seen, gone in self._way_back:
-            parent = self._open[-1]
-            # The way back was open under the rules of its day, and may be closed under today's.
-            if name and not (self._may_enter(parent, name[0]) and self._enter(parent, name[0])):
+    def _stages(self) -> Generator[None, None, None]:
+        # Sizes from an earlier run are no ground for deleting: files may have gone since.
+        is_measured = self._stage is not Stage.SIZE and not self._place
+        if self._stage is Stage.TRASH:
+            yield from self._disposer.empty_trash(self._now - self._rules.trash_for)
+            self._stage = Stage.AGE
+        if self._stage is Stage.AGE:
+            yield from self._expire_all()
+            self._stage = Stage.SIZE
+        if self._rules.max_size is not None:
+            yield from self._fit(self._rules.max_size, is_measured)
+        self.result.is_final = True
+
+    # The age rule
+
+    def _expire_all(self) -> Iterator[None]:
+        walk = Walk(self._rules, self._arrivals, self.result.add_error, self._remove_if_empty)
+        examined = self.result.examined
+        with closing(walk):
+            walk.go_to(self._place)
+            self._walk = walk
+            for folder in walk:
+                if found := self._next_with_old_date(folder):
+                    self._expire(folder, *found)
+                self.result.examined = examined + walk.examined
+                yield
+        if self._arrivals is not None:
+            self._arrivals.end_sweep(self._began, saw_all=not self._place)
+        self._walk, self._place = None, []
+
+    def _next_with_old_date(self, folder: Folder) -> tuple[str, os.stat_result] | None:
+        """Nearly all of a sweep's time is spent in this loop."""
+        rules, pending, lstat = self._rules, folder.files, folder.directory.lstat
+        cutoff, is_capped = self._cutoff, rules.max_size is not None
+        spares_by_name = not is_capped and (rules.wanted or rules.excluded)
+        names, files, found = [], [], None
+        while pending:
+            name = pending.pop()
+            if spares_by_name and rules.protects_file(folder.names, name):
+                continue
+            try:
+                facts = lstat(name)
+            except OSError as error:
+                if not (is_gone(error) or folder.is_protected):
+                    self.result.add_error(folder.prefix + name, error.strerror)
+                continue
+            if facts.st_mtime < cutoff or facts.st_ctime < cutoff:
+                found = name, facts
                 break
-            folder = self._open[-1]
-            folder.was_old, folder.seen, folder.gone = was_old, seen, gone
-            deque(islice(folder.entries, seen if self._rules.dry_run else seen - gone), maxlen=0)
+            if is_capped:
+                names.append(name)
+                files.append(facts)
+        if names:
+            self._survey.add(folder, names, files)
+        return found
 
-    def _may_enter(self, parent: _Folder, name: str) -> bool:
-        excluded = self._rules.excluded
-        return self._rules.recursive and not (excluded and excluded(parent.names, name))
-
-    def _sweep_batch(self, folder: _Folder) -> None:
-        rules, cutoff, seen = self._rules, self._cutoff, 0
-        wanted, excluded = rules.wanted, rules.excluded
-        try:
-            for entry in islice(folder.entries, _BATCH):
-                seen += 1
-                name = entry.name
-                if name[0] == "." or (excluded and excluded(folder.names, name)):
-                    continue
-                try:
-                    if entry.is_dir(follow_symlinks=False):
-                        if rules.recursive and self._enter(folder, name):
-                            return
-                    elif wanted is None or wanted(folder.names, name):
-                        facts = entry.stat(follow_symlinks=False)
-                        if facts.st_mtime < cutoff:
-                            self._consider(folder, name, facts)
-                            if rules.keep:  # it may be slow, so look at the clock
-                                return
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    self._note(folder, name, error.strerror)
-        except OSError as error:
-            self._note(folder, "", error.strerror)
-            folder.was_old, exhausted = False, True
-        else:
-            exhausted = seen < _BATCH
-        finally:
-            folder.seen += seen
-            self.result.examined += seen
-        if exhausted:
-            self._leave()
-
-    def _is_old(self, facts: os.stat_result) -> bool:
-        arrived = facts.st_ctime if self._rules.by_arrival else 0
-        return max(facts.st_mtime, arrived) < self._cutoff
-
-    def _consider(self, folder: _Folder, name: str, facts: os.stat_result) -> None:
-        if not stat.S_ISREG(facts.st_mode) or name.lower() in _GUARD_FILES:
+    def _expire(self, folder: Folder, name: str, facts: os.stat_result) -> None:
+        if not stat.S_ISREG(facts.st_mode):
             return
-        if folder.moved_in or not self._is_old(facts):
+        if folder.is_protected or self._rules.protects_file(folder.names, name):
+            self._survey.size += facts.st_size
+        elif not self._is_expired(folder, self._rules.date(facts)):
             self.result.arrived_lately += 1
-            return
-        if self._rules.keep is not None and self._is_kept(folder, name, facts):
-            return
-        if not self._rules.dry_run:
-            os.unlink(name, dir_fd=folder.descriptor)
-        folder.gone += 1
-        self.result.deleted += 1
-        self.result.bytes_freed += facts.st_size
-        if self._on_delete is not None:
-            self._on_delete(os.path.join(*folder.names, name))
-
-    def _is_kept(self, folder: _Folder, name: str, facts: os.stat_result) -> bool:
-        from pathlib import Path
-
-        assert self._rules.keep is not None
-        try:
-            if check_ran(self._rules.keep(Path(self._root, *folder.names, name))):
-                return True
-        except Exception as error:
-            self._note(folder, name, f"kept, since keep= raised {error!r:.100}")
-            return True
-        # A new upload may have taken the name while we asked.
-        again = os.lstat(name, dir_fd=folder.descriptor)
-        return (again.st_ino, again.st_ctime_ns) != (facts.st_ino, facts.st_ctime_ns)
-
-    def _enter(self, parent: _Folder, name: str) -> bool:
-        if len(self._open) > _DEEPEST:
-            self._note(parent, name, f"more than {_DEEPEST} folders deep")
-            return False
-        try:
-            flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-            descriptor = os.open(name, flags, dir_fd=parent.descriptor)
-            facts = os.fstat(descriptor)
-            if facts.st_dev != self._device or os.access(DATABASE_FILE, os.F_OK, dir_fd=descriptor):
-                close(descriptor)
-                return False
-            was_old = self._is_old(facts) and not parent.moved_in
-            self._open.append(folder := _Folder(descriptor, (*parent.names, name), was_old))
-            # Moving a folder stamps its own ctime and nothing else; adding a file stamps both.
-            moved = facts.st_ctime >= self._cutoff and facts.st_ctime_ns > facts.st_mtime_ns
-            folder.moved_in = parent.moved_in or (moved and self._rules.by_arrival)
-        except OSError as error:
-            # These mean that it vanished, or was swapped for a link or a file.
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                self._note(parent, name, error.strerror)
-            return False
-        return True
-
-    def _leave(self) -> None:
-        folder = self._open.pop()
-        folder.close()
-        if not (folder.was_old and folder.seen == folder.gone):
-            return
-        if self._rules.wanted is not None and not folder.gone:  # no business of these patterns
-            return
-        parent = self._open[-1]
-        try:
-            if not self._rules.dry_run:
-                os.rmdir(folder.names[-1], dir_fd=parent.descriptor)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST):
-                self._note(parent, folder.names[-1], error.strerror)
+            if self._rules.max_size is not None:
+                self._survey.add(folder, [name], [facts])
+        elif self._disposer.take(folder.directory, (*folder.names, name), facts):
+            folder.gone += 1
         else:
-            parent.gone += 1
-            self.result.folders_removed += 1
+            self._survey.size += facts.st_size
 
-    def _note(self, folder: _Folder, name: str, cause: str | None) -> None:
-        self.result.errors += 1
-        if len(self.result.first_errors) < 5:
-            self.result.first_errors.append(f"{os.path.join(*folder.names, name)!r:.80}: {cause}")
+    def _is_expired(self, folder: Folder, date: float) -> bool:
+        return date < self._cutoff and folder.arrival.latest < self._cutoff
+
+    def _remove_if_empty(self, folder: Folder, parent: Folder) -> None:
+        if folder.seen != folder.gone or folder.is_protected:
+            return
+        # With patterns, a folder that was empty already is none of this sweep's business.
+        if self._is_expired(folder, folder.date) and (folder.gone or not self._rules.wanted):
+            self._disposer.remove_folder(folder, parent)
+
+    # The size rule
+
+    def _fit(self, max_size: int, is_measured: bool) -> Iterator[None]:
+        with closing(Descent(self._rules.root)) as descent:
+            while True:
+                if not is_measured:
+                    yield from self._measure()
+                survey, is_measured = self._survey, False
+                for candidate in survey.oldest if survey.size > max_size else ():
+                    survey.size -= self._take_for_size(descent, candidate)
+                    self._after = candidate
+                    if survey.size <= max_size:
+                        break
+                    yield
+                if survey.size <= max_size or survey.has_all:
+                    break
+        self.result.size = survey.size
+        if survey.size > max_size:
+            self.result.no_fit = self._why_no_fit(max_size)
+
+    def _measure(self) -> Iterator[None]:
+        """Walk again, for today's size and the next oldest files."""
+        rules, memory = self._rules, self._memory
+        survey = Survey(rules, self._now, self._after)
+        label = ascii((rules.fingerprint(), self._began, self._after))
+        saved = memory.recall("survey") if memory else None
+        with closing(Walk(rules, self._arrivals, on_error=lambda path, cause: None)) as walk:
+            walk.go_to(survey.take_over(label, saved))
+            pause_at = time.monotonic() + _SURVEY_SECONDS
+            for folder in walk:
+                self._measure_files(folder, survey)
+                if time.monotonic() >= pause_at:
+                    saved = survey.as_text(label, walk.place()) if memory else None
+                    # Stopping with nothing saved, as on a full disk, could repeat for ever.
+                    if memory is None or memory.remember("survey", saved):
+                        yield
+                    pause_at = time.monotonic() + _SURVEY_SECONDS
+        if memory and saved:
+            memory.remember("survey", None)
+        if rules.dry_run:  # what it has taken is still there
+            survey.size = self._survey.size
+        self._survey, self._deadline = survey, time.monotonic() + self._seconds
+
+    def _measure_files(self, folder: Folder, survey: Survey) -> None:
+        rules, names, files = self._rules, [], []
+        while folder.files:
+            name = folder.files.pop()
+            try:
+                facts = folder.directory.lstat(name)
+            except OSError:  # the age rule has reported it
+                continue
+            if not (rules.dry_run and self._is_expired(folder, rules.date(facts))):
+                names.append(name)
+                files.append(facts)
+        survey.add(folder, names, files)
+
+    def _take_for_size(self, descent: Descent, candidate: Candidate) -> int:
+        """Returns by how much the folder has shrunk."""
+        date, path, size = candidate
+        rules, names = self._rules, path.split("/")
+        if rules.protects_file(names[:-1], names[-1]):
+            return 0
+        try:
+            directory = descent.to(names[:-1])
+            facts = directory.lstat(names[-1])
+        except OSError as error:
+            if is_gone(error):
+                return size
+            self.result.add_error(path, error.strerror)
+            return 0
+        if rules.date(facts) > date or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
+            return size - facts.st_size  # it is no longer the file that was chosen
+        if not self._disposer.take(directory, names, facts):
+            return 0
+        self.result.taken_for_size += 1
+        return size
+
+    def _why_no_fit(self, max_size: int) -> str:
+        size, young = self._survey.size, min(self._survey.young, self._survey.size)
+        min_age, stuck = self._rules.min_age, self.result.errors + self.result.in_use
+        causes = []
+        if young:
+            age = describe_duration(min_age)
+            causes.append(f"{describe_size(young)} is younger than min_age ({age})")
+        if size > young:
+            also = f", or among {count(stuck, 'file')} that could not be taken" if stuck else ""
+            causes.append(f"{describe_size(size - young)} is protected by the rules{also}")
+        return (
+            f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
+            f"{describe_size(size)} left, {' and '.join(causes)}"
+        )

@@ -1,0 +1,97 @@
+"""When each subfolder came to be where it is.
+
+Moving a folder stamps its own ctime and its parent's, and none of its files'. The next upload or
+chmod overwrites those stamps, so a task remembers what they said when it first saw the folder.
+"""
+
+from __future__ import annotations
+
+import binascii
+import os
+import struct
+import zlib
+from typing import NamedTuple, Protocol
+
+_MOST_FOLDERS = 20_000
+_HEAD = struct.Struct(">d")
+# The first two fields rank it: whether it has subfolders, and its ctime.
+_ENTRY = struct.Struct(">?IQHdd")
+_SAME_MOMENT = 0.02
+
+
+class Memory(Protocol):
+    """What a task keeps from one job to the next."""
+
+    task: str
+
+    def recall(self, name: str) -> str | None: ...
+
+    def remember(self, name: str, text: str | None) -> bool: ...
+
+
+class Arrival(NamedTuple):
+    """Files are safe until `latest` is old enough, and `earliest` gives their place in line."""
+
+    earliest: float = 0.0
+    latest: float = 0.0
+
+
+class Arrivals:
+    def __init__(self, memory: Memory | None, root: os.stat_result, exclude: object) -> None:
+        # By inode, since the path to one uploads folder may change with each release.
+        self._memory, self._name = memory, f"folders of {root.st_ino}"
+        # Cleanups that share a task and a folder must not forget what only the other one walks.
+        self._scope = zlib.crc32(ascii(exclude).encode()) & 0xFFFF
+        self._swept_at = 0.0
+        self._known: dict[int, bytes] = {}
+        self._seen: dict[int, bytes] = {}
+        self._has_news = False
+        if memory and (text := memory.recall(self._name)):
+            data = binascii.a2b_base64(text)
+            [self._swept_at] = _HEAD.unpack_from(data)
+            for start in range(_HEAD.size, len(data), _ENTRY.size):
+                entry = data[start : start + _ENTRY.size]
+                self._known[_ENTRY.unpack(entry)[2]] = entry
+
+    def of(self, path: str, folder: os.stat_result, parent: os.stat_result) -> Arrival:
+        key = (zlib.crc32(os.fsencode(path)) << 32 ^ folder.st_ino) % 2**64
+        if entry := self._seen.get(key) or self._known.get(key):
+            arrival = Arrival(*_ENTRY.unpack(entry)[4:])
+        else:
+            arrival, self._has_news = self._estimate(folder, parent), True
+        rank = folder.st_nlink > 2, int(folder.st_ctime) % 2**32
+        self._seen[key] = _ENTRY.pack(*rank, key, self._scope, *arrival)
+        if len(self._seen) > 2 * _MOST_FOLDERS:
+            self._seen = _foremost(self._seen)
+        return arrival
+
+    def _estimate(self, folder: os.stat_result, parent: os.stat_result) -> Arrival:
+        # With nothing else to go by, the parent's mtime tells a move from a chmod of both.
+        latest = min(folder.st_ctime, parent.st_ctime if self._swept_at else parent.st_mtime)
+        moved_last = folder.st_ctime_ns > folder.st_mtime_ns
+        if moved_last and folder.st_ctime - latest < _SAME_MOMENT:
+            return Arrival(latest, latest)
+        if self._memory is None and not moved_last:
+            return Arrival()  # or the files of a busy folder would be new at every sweep
+        return Arrival(self._swept_at if latest > self._swept_at else 0.0, latest)
+
+    def end_sweep(self, began: float, *, saw_all: bool) -> None:
+        if saw_all:
+            entries = self._known.items()
+            self._known = {k: e for k, e in entries if _ENTRY.unpack(e)[3] != self._scope}
+        self._swept_at, self._has_news = began, True
+
+    def save(self) -> None:
+        if self._memory is not None and self._has_news:
+            entries = _foremost(self._known | self._seen).values()
+            data = _HEAD.pack(self._swept_at) + b"".join(entries)
+            self._memory.remember(self._name, binascii.b2a_base64(data).decode())
+            self._has_news = False
+
+
+def _foremost(entries: dict[int, bytes]) -> dict[int, bytes]:
+    """Those most worth remembering. A quiet folder's own ctime is a good enough answer."""
+    if len(entries) <= _MOST_FOLDERS:
+        return entries
+    least = sorted(entries.values())[-_MOST_FOLDERS]
+    return {key: entry for key, entry in entries.items() if entry >= least}

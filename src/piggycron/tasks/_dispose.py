@@ -1,0 +1,115 @@
+"""Disposing: of a chosen file, if `keep` agrees, and of the folder that it leaves empty."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._model.spec import check_ran
+from ._disk import Directory, is_gone, is_in_use, is_same_file
+from ._result import CleanupResult
+from ._rules import Rules
+from ._trash import Trash
+from ._walk import Folder
+
+OnFile = Callable[[str, bool], object]
+"""Gets the path of a file that has gone, and whether it went from the trash."""
+
+
+class Disposer:
+    def __init__(
+        self, rules: Rules, result: CleanupResult, trash: Trash | None, on_file: OnFile | None
+    ) -> None:
+        self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
+        self._keep = rules.keep and _for_one_sweep(rules.keep)
+
+    def take(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
+        """Whether the file at the path `names`, which lies in `directory`, has gone."""
+        result = self._result
+        try:
+            if self._keep is not None and self._is_kept(directory, names, facts):
+                return False
+            if self._trash is None:
+                if not result.dry_run:
+                    directory.unlink(names[-1])
+                result.deleted += 1
+                result.bytes_freed += facts.st_size
+            else:
+                if not result.dry_run:
+                    self._trash.put(directory, names, facts)
+                result.trashed += 1
+                result.bytes_trashed += facts.st_size
+        except OSError as error:
+            if is_gone(error) and not directory.has(names[-1]):
+                return True
+            self._note("/".join(names), error)
+            return False
+        if self._on_file is not None:
+            self._on_file("/".join(names), False)
+        return True
+
+    def empty_trash(self, cutoff: float) -> Iterator[None]:
+        """Yields after each file."""
+        if self._trash is None:
+            return
+        for path, outcome in self._trash.empty(cutoff, self._result.dry_run):
+            if isinstance(outcome, OSError):
+                self._note(f"(trash) {path}", outcome)
+            elif outcome is not None:
+                self._result.deleted += 1
+                self._result.bytes_freed += outcome
+                if self._on_file is not None:
+                    self._on_file(path, True)
+            yield
+
+    def remove_folder(self, folder: Folder, parent: Folder) -> None:
+        try:
+            if not self._result.dry_run:
+                parent.directory.rmdir(folder.names[-1])
+        except OSError as error:
+            is_filled = error.errno in (errno.ENOTEMPTY, errno.EEXIST)
+            if not (is_filled or is_gone(error) or is_in_use(error)):
+                self._result.add_error("/".join(folder.names), error.strerror)
+        else:
+            parent.gone += 1
+            self._result.folders_removed += 1
+
+    def _note(self, path: str, error: OSError) -> None:
+        if is_in_use(error):
+            self._result.in_use += 1
+        else:
+            self._result.add_error(path, error.strerror)
+
+    def _is_kept(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
+        from pathlib import Path
+
+        assert self._keep is not None
+        try:
+            if check_ran(self._keep(Path(self._rules.root, *names))):
+                return True
+        except Exception as error:
+            self._result.add_error("/".join(names), f"kept, since keep= raised {error!r:.100}")
+            return True
+        # A new upload may have taken the name while we asked.
+        return not is_same_file(facts, directory.lstat(names[-1]))
+
+
+def _for_one_sweep(keep: Callable[..., Any]) -> Callable[..., Any]:
+    """A class gets one instance, when the first file is about to go: so one query can serve."""
+    if not (isinstance(keep, type) and "__call__" in dir(keep)):
+        return keep
+    made: list[Any] = []
+
+    def ask(path: object) -> Any:
+        if not made:
+            try:
+                made.append(keep())
+            except Exception as error:
+                made.append(error)
+        if isinstance(made[0], Exception):
+            raise made[0].with_traceback(None)
+        return made[0](path)
+
+    return ask

@@ -1,0 +1,79 @@
+"""What a sweep did, in numbers and in words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._model.text import count
+from ._sizes import describe_size
+
+_SHOWN_ERRORS = 5
+
+
+@dataclass
+class CleanupResult:
+    dry_run: bool
+    deleted: int = 0
+    """Gone for good. With a trash, these are the files that were emptied from it."""
+    bytes_freed: int = 0
+    folders_removed: int = 0
+    examined: int = 0
+    arrived_lately: int = 0
+    errors: int = 0
+    first_errors: list[str] = field(default_factory=list)
+    note: str = ""
+    trashed: int = 0
+    bytes_trashed: int = 0
+    trash_for: str | None = None
+    in_use: int = 0
+    max_size: int | None = None
+    size: int | None = None
+    """What the folder holds, if it has a `max_size`."""
+    taken_for_size: int = 0
+    no_fit: str = ""
+    """Why the folder could not be brought down to `max_size`."""
+    is_final: bool = False
+
+    def add_error(self, path: str, cause: str | None) -> None:
+        self.errors += 1
+        if len(self.first_errors) < _SHOWN_ERRORS:
+            self.first_errors.append(f"{path!r:.80}: {cause}")
+
+    def __str__(self) -> str:
+        return self.note or "; ".join(filter(None, [self.no_fit, self._gist(), *self._remarks()]))
+
+    def _deleted(self) -> str:
+        verb = "would delete" if self.dry_run else "deleted"
+        return f"{verb} {count(self.deleted, 'file')} ({describe_size(self.bytes_freed)})"
+
+    def _gist(self) -> str:
+        text = self._deleted()
+        if self.trash_for:
+            verb = "would trash" if self.dry_run else "trashed"
+            text = f"{verb} {count(self.trashed, 'file')} ({describe_size(self.bytes_trashed)})"
+        if self.folders_removed:
+            text += f" and {count(self.folders_removed, 'empty folder')}"
+        text += f", {count(self.errors, 'error')}"
+        return f"{text} ({'; '.join(self.first_errors)})" if self.errors else text
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if self.trashed:
+            remarks.append(f"trashed files still use quota for {self.trash_for}")
+        if self.trash_for and self.deleted:
+            remarks.append(f"{self._deleted()} from the trash")
+        if self.taken_for_size:
+            remarks.append(f"{count(self.taken_for_size, 'file')} had to go for max_size")
+        if self.size is not None and self.max_size is not None and not self.no_fit:
+            verb = "would hold" if self.dry_run else "holds"
+            remarks.append(
+                f"the folder {verb} {describe_size(self.size)} of {describe_size(self.max_size)}"
+            )
+        if self.in_use:
+            remarks.append(f"left {count(self.in_use, 'file')} in use for later")
+        if self.arrived_lately:
+            remarks.append(
+                f"kept {count(self.arrived_lately, 'file')} that arrived lately with an old "
+                'date (age_from="modified" goes by that date alone)'
+            )
+        return remarks

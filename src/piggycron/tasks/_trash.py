@@ -1,0 +1,157 @@
+"""A trash: files under the day and their own path, and a list of which ones this cleanup put there.
+
+Each day's list is a hidden file at the top of the trash, with a line of JSON for each file.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, BinaryIO
+
+from ._disk import Descent, Directory, is_gone
+
+
+@dataclass
+class Place:
+    """How far the emptying has come."""
+
+    name: str = ""
+    offset: int = 0
+    is_needed: bool = False
+    """Whether this list still names a file that is to go later."""
+
+
+class Trash:
+    def __init__(self, path: str, root: str, task: str) -> None:
+        self._path = path
+        owner = zlib.crc32(ascii((task, os.path.realpath(root))).encode())
+        self._prefix = f".piggycron-{owner:08x}-"
+        self._descent = Descent(path)
+        self._day = ""
+        self._list: BinaryIO | None = None
+        self.place = Place()
+
+    def close(self) -> None:
+        self._descent.close()
+        if self._list is not None:
+            self._list.close()
+        self._day, self._list = "", None
+
+    def put(self, source: Directory, names: Sequence[str], facts: os.stat_result) -> None:
+        """If the day already has something at that path, the file goes under DAY_2, and so on."""
+        now = time.time()
+        day = time.strftime("%Y-%m-%d", time.gmtime(now))
+        listing = self._open_list(day)
+        for number in count(1):
+            folders = [day if number == 1 else f"{day}_{number}", *names[:-1]]
+            try:
+                target = self._descent.to(folders, create=True)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) or not is_gone(error):
+                    raise
+                continue  # a file or a link has the name of one of the folders
+            if target.has(names[-1]):
+                continue
+            # Listed first, so that a kill cannot leave a file that nothing will empty.
+            line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
+            while line:
+                line = line[listing.write(line) :]
+            with suppress(FileExistsError):
+                source.move(names[-1], target)
+                return
+
+    def _open_list(self, day: str) -> BinaryIO:
+        if self._list is None or day != self._day:
+            self.close()
+            os.makedirs(self._path, mode=0o700, exist_ok=True)
+            path = os.path.join(self._path, self._prefix + day)
+            self._day, self._list = day, open(path, "ab", buffering=0)  # noqa: SIM115
+        return self._list
+
+    def empty(self, cutoff: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | None]]:
+        """Delete what was put here before `cutoff`.
+
+        Yields each listed path with the bytes freed, the error met, or None if it was not there.
+        """
+        with closing(self):
+            for identity, names in self._due(cutoff, dry_run):
+                try:
+                    outcome: int | OSError | None = self._delete(identity, names, cutoff, dry_run)
+                except OSError as error:
+                    outcome = None if is_gone(error) else error
+                    self.place.is_needed |= outcome is not None
+                if not dry_run:
+                    self._remove_empty(names[:-1])
+                yield "/".join(names), outcome
+
+    def _due(self, cutoff: float, dry_run: bool) -> Iterator[tuple[object, list[str]]]:
+        for name in self._lists():
+            if name != self.place.name:
+                self.place = Place(name)
+            place, path = self.place, os.path.join(self._path, name)
+            with open(path, "rb") as file:
+                file.seek(place.offset)
+                for line in file:
+                    entry = _parse(line)
+                    if entry and entry[0] >= cutoff:
+                        place.is_needed = True
+                        break
+                    place.offset += len(line)
+                    if entry:
+                        yield entry[1], entry[2:]
+            if not (place.is_needed or dry_run):
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _lists(self) -> list[str]:
+        ours = re.compile(rf"{re.escape(self._prefix)}\d{{4}}-\d\d-\d\d").fullmatch
+        try:
+            names = os.listdir(self._path)
+        except FileNotFoundError:
+            return []
+        return sorted(name for name in names if ours(name) and name >= self.place.name)
+
+    def _delete(
+        self, identity: object, names: list[str], cutoff: float, dry_run: bool
+    ) -> int | None:
+        directory = self._descent.to(names[:-1])
+        facts = directory.lstat(names[-1])
+        if _identity(facts) != identity:
+            return None
+        if facts.st_ctime >= cutoff:  # it may have been put back, and trashed again
+            self.place.is_needed = True
+            return None
+        if not dry_run:
+            directory.unlink(names[-1])
+        return facts.st_size
+
+    def _remove_empty(self, folders: list[str]) -> None:
+        with suppress(OSError):  # at the first that is not empty
+            for depth in reversed(range(len(folders))):
+                with suppress(FileNotFoundError):
+                    self._descent.to(folders[:depth]).rmdir(folders[depth])
+
+
+def _identity(facts: os.stat_result) -> list[int]:
+    return [facts.st_ino, facts.st_size, facts.st_mtime_ns]
+
+
+def _parse(line: bytes) -> list[Any] | None:
+    """None for a line that a full disk cut short, or that would lead out of the trash."""
+    with suppress(ValueError, TypeError):
+        at, _, *names = entry = json.loads(line)
+        is_plain = (
+            name not in ("", ".", "..") and os.path.basename(name) == name and "\0" not in name
+            for name in names
+        )
+        if isinstance(at, int | float) and len(names) > 1 and all(is_plain):
+            return list(entry)
+    return None
