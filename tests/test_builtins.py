@@ -7,7 +7,7 @@ import tracemalloc
 from contextlib import closing, suppress
 
 import pytest
-from support import free_port, is_alive, lines, running_python, wait_for
+from support import free_port, is_alive, lines, python, running_python, wait_for
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
@@ -45,6 +45,65 @@ def test_a_backup_prunes_only_its_own_copies_and_only_after_a_good_one(live, tmp
     with pytest.raises(FileNotFoundError, match="missing"):
         backup()
     assert set(copies.iterdir()) == kept and not source.exists()
+
+
+ADDITIONS = [
+    "CREATE TABLE u (a CHECK (a REGEXP '^v'), b)",
+    "CREATE TABLE u (a CHECK (upper(a) = 'V'), b)",
+    "CREATE TABLE u (a, b); CREATE INDEX i ON u (shout(a)) WHERE shout(b) != ''",
+    "CREATE TABLE u (a, b, c AS (shout(a)) NOT NULL)",
+    "CREATE TABLE u (a COLLATE backwards UNIQUE, b)",
+    "CREATE TABLE u (a COLLATE backwards PRIMARY KEY, b) WITHOUT ROWID",
+    "PRAGMA auto_vacuum = 1; CREATE TABLE u (n INTEGER PRIMARY KEY AUTOINCREMENT, a, b); "
+    "CREATE INDEX i ON u (a COLLATE backwards); CREATE VIEW v AS SELECT shout(a) FROM u; ANALYZE; "
+    "CREATE TRIGGER t AFTER INSERT ON u BEGIN SELECT shout(1); END; PRAGMA writable_schema = ON; "
+    "INSERT INTO sqlite_master VALUES ('table', 'e', 'e', 0, 'CREATE VIRTUAL TABLE e USING own')",
+]
+
+
+def as_the_app_opens(path):
+    db = sqlite3.connect(path, isolation_level=None)
+    db.create_function("regexp", 2, lambda pattern, text: True, deterministic=True)
+    db.create_function("upper", 1, lambda text: "V", deterministic=True)
+    db.create_function("shout", 1, lambda text: str(text).upper(), deterministic=True)
+    db.create_collation("backwards", lambda one, other: (one < other) - (one > other))
+    return closing(db)
+
+
+@pytest.mark.parametrize("schema", ADDITIONS, ids=range(len(ADDITIONS)))
+def test_whatever_the_app_has_added_a_backup_is_made_and_checked(tmp_path, schema):
+    source = tmp_path / "site.db"
+    with as_the_app_opens(source) as db:
+        db.executescript(f"{schema}; BEGIN")
+        db.executemany("INSERT INTO u (a, b) VALUES (?, 1)", [(f"v{n:99}",) for n in range(300)])
+        db.commit()
+        tables = db.execute("SELECT * FROM sqlite_master").fetchall()
+    backup = backup_sqlite(source, to=tmp_path / "copies", keep=1)
+    with as_the_app_opens(copy := backup()) as db:
+        assert db.execute("SELECT * FROM sqlite_master").fetchall() == tables
+        assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert db.execute("SELECT count(*) FROM u").fetchall() == [(300,)]
+    with open(source, "r+b") as file:
+        file.seek(-4096, 2)
+        file.write(b"\xff" * 4096)
+    with pytest.raises(sqlite3.DatabaseError, match=r"damaged|malformed"):
+        backup()
+    assert list((tmp_path / "copies").iterdir()) == [copy]
+
+
+def test_a_backup_after_a_kill_holds_what_was_committed(tmp_path):
+    code = """
+        import os, sqlite3
+        db = sqlite3.connect("site.db", isolation_level=None)
+        db.executescript("CREATE TABLE t (n); INSERT INTO t VALUES (1); PRAGMA cache_size = 1")
+        db.executescript("BEGIN; UPDATE t SET n = 2; INSERT INTO t VALUES (zeroblob(1000000))")
+        os.kill(os.getpid(), 9)
+    """
+    python(code, cwd=tmp_path)
+    assert (tmp_path / "site.db-journal").exists()
+    copy = backup_sqlite(tmp_path / "site.db", to=tmp_path / "copies", keep=1)()
+    with closing(sqlite3.connect(copy)) as db:
+        assert db.execute("SELECT n FROM t").fetchall() == [(1,)]
 
 
 def test_arguments_reach_the_command_as_text():
@@ -132,3 +191,17 @@ def test_pings_time_limit_holds_against_an_answer_that_drips():
         with pytest.raises(ConnectionError, match="timed out"):
             ping(f"http://127.0.0.1:{server.getsockname()[1]}", timeout="300ms")()
         thread.join()
+
+
+@pytest.mark.parametrize("interim", [[100], [102], [103], [103, 100, 102, 103]])
+def test_ping_waits_past_interim_answers(interim):
+    def answer():
+        with server.accept()[0] as client:
+            client.recv(10_000)
+            for status in interim:
+                client.sendall(b"HTTP/1.1 %d Wait\r\nLink: </a.css>\r\n\r\n" % status)
+            client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=answer, daemon=True).start()
+        assert ping(f"http://127.0.0.1:{server.getsockname()[1]}")() == "127.0.0.1 answered 200"

@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import shutil
@@ -301,3 +302,51 @@ def test_a_run_that_meets_errors_and_deletes_nothing_has_failed(uploads, schedul
     scheduler.add(cleanup, every="1h")
     assert [run.outcome for run in scheduler.run_due()] == ["failed"]
     assert "deleted 0 files (0 bytes), 1 error" in str(problems[0])
+
+
+@pytest.mark.parametrize("option", ["patterns", "exclude"])
+@pytest.mark.parametrize(
+    "globs",
+    ["*" * 50_000, "*a" * 25_000, ["a"] * 50_000, ["*a" * 400] * 5000, itertools.repeat("a")],
+    ids=range(5),
+)
+def test_endless_globs_are_refused_in_few_words(uploads, option, globs):
+    with pytest.raises(ValueError, match=f"^{option}.{{0,60}} is too long.{{0,120}}$"):
+        sweep(uploads, **{option: globs})
+
+
+def test_a_keep_class_is_made_once_a_sweep_and_only_if_a_file_is_to_go(uploads):
+    made = []
+
+    class Wanted:
+        def __init__(self):
+            made.append(self)
+
+        def __call__(self, path):
+            return path.name == "a"
+
+    sweep(uploads, keep=Wanted)
+    make(uploads, "a", "b", "c")
+    sweep(uploads, keep=Wanted)
+    assert left(uploads) == ["a"]
+    assert len(made) == 1
+
+
+def test_every_file_stays_if_the_keep_class_cannot_be_made(uploads):
+    class Wanted:
+        def __init__(self):
+            raise ConnectionError("database is down")
+
+        def __call__(self, path):
+            return False
+
+    make(uploads, "a", "b")
+    assert sweep(uploads, keep=Wanted).errors == 2
+    assert left(uploads) == ["a", "b"]
+
+
+def test_a_sweep_leaves_no_descriptor_open(uploads, tmp_path):
+    make(uploads, "a/b/c", "a/d/e", "f")
+    before = len(os.listdir("/dev/fd"))
+    sweep(uploads, trash=tmp_path / "trash", trash_for="1ms", max_size="1 kB")
+    assert len(os.listdir("/dev/fd")) == before

@@ -1,0 +1,233 @@
+"""max_size."""
+
+import itertools
+import os
+import random
+import signal
+import tracemalloc
+
+import pytest
+from support import python
+from sweeping import NEVER, by_date, deploy, files, moment, plant, run_once, stop_after_each_file
+
+from piggycron._preview import preview
+from piggycron.tasks import delete_old_files
+from piggycron.tasks._oldest import Oldest
+
+
+@pytest.fixture
+def uploads(tmp_path):
+    (tmp_path / "uploads").mkdir()
+    return tmp_path / "uploads"
+
+
+def test_after_the_age_rule_the_oldest_go_until_the_folder_fits(uploads):
+    plant(uploads, "expired", "z/1", "2", "a/3", "z/4")
+    os.utime(uploads / "expired", (0, 0))
+    result = by_date(uploads, "15000 days", max_size="20 bytes")()
+    assert files(uploads) == ["a/3", "z/4"]
+    assert str(result) == (
+        "deleted 3 files (30 bytes), 0 errors; 2 files had to go for max_size; "
+        "the folder holds 20 bytes of 20 bytes"
+    )
+
+
+@pytest.mark.parametrize(
+    ("protected", "rules"),
+    [
+        ("avatars/a", {"exclude": "avatars"}),
+        ("a.pdf", {"exclude": "*.pdf"}),
+        ("a.pdf", {"patterns": "*.tmp"}),
+        ("sub/a", {"recursive": False}),
+        ("a", {"keep": lambda path: path.name == "a"}),
+        (".hidden", {}),
+        (".cache/a", {}),
+        ("index.html", {}),
+        ("lost+found/#12", {}),
+        ("store/piggycron.sqlite3", {}),
+    ],
+)
+@pytest.mark.parametrize("older_than", [NEVER, "15000 days"])
+def test_a_protected_file_stays_and_counts_toward_the_size(uploads, protected, rules, older_than):
+    plant(uploads, protected, "1.tmp", "2.tmp")
+    os.utime(uploads / protected, (0, 0))
+    by_date(uploads, older_than, max_size="20 B", **rules)()
+    assert files(uploads) == sorted([protected, "2.tmp"])
+
+
+def test_a_folder_that_cannot_fit_fails_the_run_and_says_why(uploads, tmp_path):
+    plant(uploads, "old", "logo.svg", "young", "younger")
+    for name in ("young", "younger"):
+        (uploads / name).touch()
+    cleanup = by_date(uploads, NEVER, max_size="5 B", exclude="*.svg")
+    run = run_once(tmp_path / "store", cleanup)
+    assert run.outcome == "failed"
+    assert (
+        "cannot be made to fit max_size (5 bytes): of the 30 bytes left, 20 bytes is younger "
+        "than min_age (1 hour) and 10 bytes is protected"
+    ) in run.summary
+    assert run.log == "deleted: old\n"
+    with pytest.raises(OSError, match="cannot be made to fit"):
+        cleanup()
+
+
+def test_a_file_that_is_replaced_after_it_was_chosen_stays(uploads):
+    plant(uploads, "1", "2", "3", "4")
+
+    def replace_the_second(path):
+        if path.name == "1":
+            (uploads / "2").write_bytes(b"new upload")
+
+    by_date(uploads, NEVER, max_size="20 B", keep=replace_the_second)()
+    assert files(uploads) == ["2", "4"]
+
+
+def test_files_go_in_their_order_of_arrival_across_new_folders(uploads, tmp_path):
+    cleanup = delete_old_files(uploads, older_than="1d", max_size="20 B", min_age="1ms")
+    run_once(tmp_path / "store", cleanup)
+    for name in ("a/1", "b/2", "a/3", "4"):
+        plant(uploads, name)
+        moment()
+    run_once(tmp_path / "store", cleanup)
+    assert files(uploads) == ["4", "a/3"]
+
+
+def test_an_album_that_was_moved_in_is_not_the_first_to_go(uploads, tmp_path):
+    plant(tmp_path, "album/photo")
+    moment()
+    plant(uploads, "first")
+    moment()
+    cleanup = delete_old_files(uploads, older_than="1d", max_size="20 B", min_age="1ms")
+    run_once(tmp_path / "store", cleanup)
+    moment()
+    (tmp_path / "album").rename(uploads / "album")
+    plant(uploads, "album/thumbnail")
+    moment()
+    run_once(tmp_path / "store", cleanup)
+    assert files(uploads) == ["album/photo", "album/thumbnail"]
+
+
+@pytest.mark.parametrize("older_than", [NEVER, "15000 days"])
+def test_room_made_during_a_pause_spares_files(uploads, tmp_path, monkeypatch, older_than):
+    """Paused among the oldest files, or in the age rule once the big file has been counted."""
+    stop_after_each_file(monkeypatch)
+    plant(uploads, *(f"sub/{n}" for n in range(6)))
+    os.utime(uploads / "sub/0", (0, 0))
+    plant(uploads, "big.iso", size=40)
+
+    def keep(path):
+        task.pause()
+
+    cleanup = by_date(uploads, older_than, max_size="50 B", exclude="*.iso", keep=keep)
+    scheduler, task = deploy(tmp_path / "store", cleanup)
+    task.schedule()
+    scheduler.run_due()
+    (uploads / "big.iso").unlink()
+    task.resume()
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]
+    assert files(uploads) == [f"sub/{n}" for n in range(1, 6)]
+
+
+def test_a_kill_among_unrecorded_deletions_costs_no_more_files(uploads, tmp_path):
+    plant(uploads, *(f"{n:02}" for n in range(20)))
+    code = """
+        import os, sys
+        from piggycron import Scheduler
+        from piggycron.tasks import delete_old_files
+        keep = lambda path: path.name == sys.argv[3] and os.kill(os.getpid(), 9)
+        rules = dict(older_than="36000d", age_from="modified", max_size="100 B", keep=keep)
+        scheduler = Scheduler(sys.argv[2])
+        scheduler.add(delete_old_files(sys.argv[1], **rules), every="1h")
+        print(scheduler.run_due()[-1].outcome)
+    """
+    assert python(code, uploads, tmp_path / "store", "06").returncode == -signal.SIGKILL
+    assert python(code, uploads, tmp_path / "store", "none").stdout == "ok\n"
+    assert files(uploads) == [str(n) for n in range(10, 20)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_however_it_is_stopped_it_takes_just_what_the_preview_lists(
+    uploads, tmp_path, monkeypatch, seed
+):
+    """With so little memory that it needs many walks, and a stop in each of them."""
+    rng = random.Random(seed)
+    stop_after_each_file(monkeypatch)
+    monkeypatch.setattr("piggycron.tasks._sweep._SURVEY_SECONDS", rng.choice([0, 1]))
+    monkeypatch.setattr("piggycron.tasks._survey._SAVED_CANDIDATES", 7)
+    for name, value in (("_MOST_BYTES", 400), ("_BLOCK", 4), ("_SAMPLE_EVERY", 2)):
+        monkeypatch.setattr(f"piggycron.tasks._oldest.{name}", value)
+    rows = []
+    for number in range(50):
+        path = "/".join([*rng.choices("ab", k=rng.randrange(3)), str(number)])
+        rows.append((rng.choice([0, *range(10**9, 10**9 + 9)]), path, rng.randrange(100)))
+        plant(uploads, path, size=rows[-1][2])
+        os.utime(uploads / path, (rows[-1][0],) * 2)
+    size, max_size, expected = sum(row[2] for row in rows), rng.randrange(1000, 2000), []
+    for date, path, length in sorted(rows):
+        if not path.endswith("7") and (date == 0 or size > max_size):
+            expected.append(path)
+            size -= length
+    cleanup = by_date(uploads, "15000d", max_size=f"{max_size} B", keep=lambda p: p.name[-1] == "7")
+    scheduler, task = deploy(tmp_path / "store", cleanup)
+    listed = []
+    preview(scheduler, "cleanup", listed.append)
+    assert sorted(listed) == sorted(expected)
+
+    spent = itertools.cycle([False] * rng.randrange(1, 9) + [True])
+    monkeypatch.setattr("piggycron._worker.terms.Terms.is_spent", lambda terms: next(spent))
+    task.schedule()
+    for _ in range(1000):
+        if "ok" in [run.outcome for run in scheduler.run_due()]:
+            break
+    assert len(task.history()) > 1
+    assert files(uploads) == sorted({row[1] for row in rows} - set(expected))
+
+
+def test_candidates_come_out_oldest_first_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr("piggycron.tasks._oldest._MOST_BYTES", 1_000_000)
+    rng, oldest = random.Random(1), Oldest()
+    dates = [float(rng.randrange(50)) for _ in range(60_000)]
+    tracemalloc.start()
+    for at in range(0, len(dates), 100):
+        oldest.add(dates[at : at + 100], [f"{n:0200}" for n in range(at, at + 100)], [1] * 100)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    found = [(date, int(path)) for date, path, _ in oldest]
+    assert peak < 4_000_000
+    assert len(found) > 1000
+    assert found == sorted(zip(dates, range(len(dates)), strict=True))[: len(found)]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("2GB", 2 * 10**9),
+        (" 1.5 gb ", 15 * 10**8),
+        ("2 GiB", 2**31),
+        ("500M", 500 * 2**20),
+        ("10kB", 10_000),
+        (2**30, 2**30),
+    ],
+)
+def test_sizes_as_people_write_them(uploads, text, size):
+    assert by_date(uploads, max_size=text)().max_size == size
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"),
+    [
+        (500, "no unit"),
+        ("500", "no unit"),
+        ("1,5 GB", "comma"),
+        ("0 GB", "from 1 byte"),
+        ("-1 GB", "not a size"),
+        ("80%", "not a size"),
+        (True, "not a size"),
+        (10**5000, "huge"),
+        ("9" * 10**6 + "GB", "not a size"),
+    ],
+    ids=range(9),
+)
+def test_an_unclear_size_is_refused(uploads, size, cause):
+    with pytest.raises(ValueError, match=f"max_size.*{cause}"):
+        by_date(uploads, max_size=size)

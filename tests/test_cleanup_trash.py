@@ -1,0 +1,209 @@
+"""trash=, and the record of what went."""
+
+import os
+import re
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+from support import python
+from sweeping import NEVER, by_date, deploy, files, moment, plant, run_once, set_clock
+
+DAY = 86400
+
+
+@pytest.fixture
+def uploads(tmp_path):
+    (tmp_path / "uploads").mkdir()
+    return tmp_path / "uploads"
+
+
+@pytest.fixture
+def trash(tmp_path):
+    return tmp_path / "var/trash"
+
+
+@pytest.fixture
+def today(monkeypatch):
+    """The clock stands a little ahead, so that midnight cannot fall inside a test."""
+    set_clock(monkeypatch, time.time() + 600)
+    return time.strftime("%Y-%m-%d", time.gmtime(time.time()))
+
+
+def trashed(trash):
+    return [name for name in files(trash) if not name.startswith(".")]
+
+
+def test_files_go_under_the_day_and_their_own_path(uploads, trash, today):
+    plant(uploads, "a/b/photo", "top")
+    assert str(by_date(uploads, trash=trash)()) == (
+        "trashed 2 files (20 bytes), 0 errors; trashed files still use quota for 7 days"
+    )
+    assert trashed(trash) == [f"{today}/a/b/photo", f"{today}/top"]
+    assert files(uploads) == []
+    assert trash.stat().st_mode & 0o77 == 0
+
+
+@pytest.mark.parametrize("there", ["a/b", "a/b/c", "a"])
+def test_nothing_in_the_trash_is_overwritten(uploads, trash, today, there):
+    plant(trash / today, there, size=3)
+    plant(uploads, "a/b")
+    by_date(uploads, trash=trash)()
+    assert trashed(trash) == [f"{today}/{there}", f"{today}_2/a/b"]
+    assert (trash / today / there).stat().st_size == 3
+
+
+def test_no_link_in_the_trash_is_followed(uploads, trash, today, tmp_path):
+    (tmp_path / "outside").mkdir()
+    (trash / today).mkdir(parents=True)
+    (trash / today / "a").symlink_to(tmp_path / "outside")
+    (trash / today / "dangling").symlink_to(tmp_path / "outside/nothing")
+    plant(uploads, "a/b", "dangling")
+    by_date(uploads, trash=trash)()
+    assert files(trash / f"{today}_2") == ["a/b", "dangling"]
+    assert files(tmp_path / "outside") == []
+
+
+def test_the_trash_is_emptied_after_its_time_and_no_sooner(uploads, trash, monkeypatch):
+    plant(uploads, "a/first", "odd\nname", os.fsdecode(b"\xff"))
+    cleanup = by_date(uploads, trash=trash)
+    cleanup()
+    between = moment()
+    plant(uploads, "a/second")
+    cleanup()
+    set_clock(monkeypatch, between + 6.9 * DAY)
+    assert cleanup().deleted == 0
+    set_clock(monkeypatch, between + 7 * DAY)
+    assert "deleted 3 files (30 bytes) from the trash" in str(cleanup())
+    set_clock(monkeypatch, between + 8 * DAY)
+    cleanup()
+    assert os.listdir(trash) == []
+
+
+def test_emptying_touches_only_what_this_task_put_there(uploads, trash, tmp_path, monkeypatch):
+    plant(uploads, "ours", "replaced", "edited", "theirs.tmp")
+    run_once(tmp_path / "store", by_date(uploads, trash=trash, patterns="*.tmp"), "other")
+    run_once(tmp_path / "store", by_date(uploads, trash=trash))
+    [replaced], [edited] = trash.glob("*/replaced"), trash.glob("*/edited")
+    replaced.rename(tmp_path / "rescued")
+    plant(replaced.parent, "replaced", "notes")
+    edited.write_text("an owner's edit")
+    plant(trash, "2001-01-01/by-hand")
+    set_clock(monkeypatch, time.time() + 30 * DAY)
+    run_once(tmp_path / "store", by_date(uploads, trash=trash))
+    left = sorted(name.partition("/")[2] for name in trashed(trash))
+    assert left == ["by-hand", "edited", "notes", "replaced", "theirs.tmp"]
+
+
+def test_a_file_that_is_put_back_gets_its_full_time_again(uploads, trash, monkeypatch):
+    plant(uploads, "photo")
+    by_date(uploads, trash=trash)()
+    between = moment()
+    next(trash.glob("*/photo")).rename(uploads / "photo")
+    set_clock(monkeypatch, between + 7 * DAY)
+    by_date(uploads, "7 days", age_from="arrival", trash=trash)()
+    assert files(uploads) == ["photo"]
+    assert os.listdir(trash) == []
+
+
+def test_a_damaged_list_neither_stops_the_emptying_nor_leads_outside(uploads, trash, monkeypatch):
+    plant(uploads, "first")
+    by_date(uploads, trash=trash)()
+    plant(trash.parent, "outside")
+    facts = (trash.parent / "outside").stat()
+    with next(trash.glob(".piggycron-*")).open("a") as listing:
+        listing.write(f'\n[0, {[facts.st_ino, 10, facts.st_mtime_ns]}, "..", "outside"]\n7\n[1, [')
+    plant(uploads, "second")
+    by_date(uploads, trash=trash)()
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    by_date(uploads, trash=trash)()
+    assert files(trash.parent) == ["outside"]
+
+
+def test_what_a_killed_sweep_trashed_is_emptied_too(uploads, trash, monkeypatch):
+    plant(uploads, "a", "b", "c")
+    code = """
+        import os, sys
+        from piggycron.tasks import delete_old_files
+        keep = lambda path: len(os.listdir(sys.argv[1])) == 1 and os.kill(os.getpid(), 9)
+        rules = dict(older_than="1d", age_from="modified", trash=sys.argv[2], keep=keep)
+        delete_old_files(sys.argv[1], **rules)()
+    """
+    assert python(code, uploads, trash).returncode == -signal.SIGKILL
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    assert by_date(uploads, NEVER, trash=trash)().deleted == 2
+
+
+def test_the_size_cap_fills_the_trash_and_a_dry_run_does_not(uploads, trash, today):
+    plant(uploads, "1", "2")
+    rules = {"older_than": NEVER, "max_size": "10 B", "trash": trash}
+    assert str(by_date(uploads, dry_run=True, **rules)()).startswith("would trash 1 file")
+    assert not trash.exists()
+    by_date(uploads, **rules)()
+    assert trashed(trash) == [f"{today}/1"]
+
+
+@pytest.mark.parametrize(
+    ("place", "cause"),
+    [
+        ("uploads", "inside the swept folder"),
+        ("uploads/.trash", "inside the swept folder"),
+        ("link/trash", "inside the swept folder"),
+        (".", "holds the swept folder"),
+        ("file/trash", "is a file"),
+    ],
+)
+def test_a_trash_in_the_wrong_place_is_refused(uploads, tmp_path, place, cause):
+    (tmp_path / "link").symlink_to(uploads)
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match=f"trash=.*{cause}"):
+        by_date(uploads, trash=tmp_path / place)
+
+
+def test_a_trash_that_comes_to_be_on_another_file_system_is_refused(uploads, tmp_path, mount):
+    plant(uploads, "file")
+    cleanup = by_date(uploads, trash=tmp_path / "disk/trash")
+    mount(tmp_path / "disk", "-t", "tmpfs", "tmpfs")
+    with pytest.raises(ValueError, match="another file system"):
+        cleanup()
+    assert files(uploads) == ["file"]
+
+
+@pytest.mark.parametrize("with_trash", [False, True])
+def test_a_full_disk_is_freed_by_the_cap_or_from_the_trash(tmp_path, mount, with_trash):
+    mount(disk := tmp_path / "disk", "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    for number in range(20):
+        plant(disk / "uploads", f"{number}/photo")
+        (disk / f"uploads/{number}/photo").write_bytes(bytes(20_000))
+    rules = {"age_from": "arrival", "max_size": "200 kB", "min_age": "1ms", "trash_for": "1ms"}
+    cleanup = by_date(disk / "uploads", trash=disk / "trash" if with_trash else None, **rules)
+    scheduler, task = deploy(disk / "store", cleanup)
+    moment()
+    if with_trash:
+        run_once(disk / "store", cleanup)
+    task.schedule()
+    with suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+        while filler.write(bytes(4096)):
+            pass
+    moment()
+    [run] = scheduler.run_due()
+    assert run.outcome == "ok"
+    assert "deleted 10 files (200.0 kB)" in run.detail
+
+
+def test_the_log_names_what_was_trashed_and_emptied(uploads, trash, tmp_path, today, monkeypatch):
+    plant(uploads, "a/two\nlines")
+    cleanup = by_date(uploads, trash=trash)
+    assert run_once(tmp_path / "store", cleanup).log == "trashed: a/two\\nlines\n"
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    log = run_once(tmp_path / "store", cleanup).log
+    assert log == f"deleted from the trash: {today}/a/two\\nlines\n"
+
+
+@pytest.mark.parametrize(("length", "named"), [(10, 200), (250, 69)])
+def test_the_log_names_200_files_if_they_fit_and_counts_the_rest(uploads, tmp_path, length, named):
+    plant(uploads, *(f"{n:0{length}}" for n in range(300)))
+    *names, last = run_once(tmp_path / "store", by_date(uploads)).log.splitlines()
+    assert len([name for name in names if re.fullmatch(r"deleted: \d+", name)]) == named
+    assert last == f"deleted {300 - named} more files, not named here"
