@@ -19,7 +19,7 @@ MEMORY = """
 import sys
 from piggycron import Scheduler
 from piggycron.tasks import delete_old_files
-scheduler = Scheduler(sys.argv[1] + "-store")
+scheduler = Scheduler(f"{sys.argv[1]}-store-{sys.argv[2]}")
 rules = {"older_than": "1d", "max_size": sys.argv[2], "min_age": "1ms"}
 scheduler.add(delete_old_files(sys.argv[1], **rules), every="1h")
 def peak():

@@ -1,6 +1,5 @@
 """max_size."""
 
-import itertools
 import os
 import random
 import signal
@@ -173,10 +172,11 @@ def test_however_it_is_stopped_it_takes_just_what_the_preview_lists(
     preview(scheduler, "cleanup", listed.append)
     assert sorted(listed) == sorted(expected)
 
-    spent = itertools.cycle([False] * rng.randrange(1, 9) + [True])
-    monkeypatch.setattr("piggycron._worker.terms.Terms.is_spent", lambda terms: next(spent))
+    spent = lambda terms: next(answers, True)  # noqa: E731
+    monkeypatch.setattr("piggycron._worker.terms.Terms.is_spent", spent)
     task.schedule()
-    for _ in range(1000):
+    for _ in range(300):
+        answers = iter([False] * rng.randrange(3, 12))
         if "ok" in [run.outcome for run in scheduler.run_due()]:
             break
     assert len(task.history()) > 1

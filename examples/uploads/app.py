@@ -21,7 +21,7 @@ HERE = Path(__file__).resolve().parent
 VAR = Path(os.environ.get("DEMO_VAR", HERE / "var"))
 UPLOADS, TRASH = VAR / "uploads", VAR / "trash"
 AGE = int(os.environ.get("DEMO_AGE", 20))
-MIN_AGE = 3
+MIN_AGE = 1
 MAX_SIZE = 25_000_000
 LARGEST_UPLOAD = 20_000_000
 

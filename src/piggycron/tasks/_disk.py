@@ -13,46 +13,47 @@ from typing import Any
 if sys.platform != "win32":
     from posix import close as _close  # gevent's puts closing off, which a sweep cannot afford
 
+    lstat_at = os.lstat
+    """`Directory.lstat` for a hot loop, with no call of ours in between. Takes its `anchor`."""
+
     class Directory:
         """An open folder. Names are resolved from its descriptor, so no symlink diverts them."""
 
         def __init__(self, name: str, parent: Directory | None = None) -> None:
             """Only a folder with no parent may be named by a link."""
             flags = os.O_RDONLY | os.O_DIRECTORY | (os.O_NOFOLLOW if parent else 0)
-            self.descriptor: int = os.open(
-                name, flags, dir_fd=parent.descriptor if parent else None
-            )
+            self.anchor: int = os.open(name, flags, dir_fd=parent.anchor if parent else None)
 
         def close(self) -> None:
-            _close(self.descriptor)
+            _close(self.anchor)
 
         def stat(self) -> os.stat_result:
-            return os.fstat(self.descriptor)
+            return os.fstat(self.anchor)
 
         def scan(self) -> Any:
-            return os.scandir(self.descriptor)
+            return os.scandir(self.anchor)
 
         def has(self, name: str) -> bool:
-            return os.access(name, os.F_OK, dir_fd=self.descriptor)
+            return os.access(name, os.F_OK, dir_fd=self.anchor)
 
         def lstat(self, name: str) -> os.stat_result:
-            return os.lstat(name, dir_fd=self.descriptor)
+            return os.lstat(name, dir_fd=self.anchor)
 
         def unlink(self, name: str) -> None:
-            os.unlink(name, dir_fd=self.descriptor)
+            os.unlink(name, dir_fd=self.anchor)
 
         def mkdir(self, name: str) -> None:
-            os.mkdir(name, dir_fd=self.descriptor)
+            os.mkdir(name, dir_fd=self.anchor)
 
         def rmdir(self, name: str) -> None:
-            os.rmdir(name, dir_fd=self.descriptor)
+            os.rmdir(name, dir_fd=self.anchor)
 
         def move(self, name: str, to: Directory) -> None:
             """Raises FileExistsError rather than replace anything."""
             # rename() always replaces, so first take the name with an empty file of our own.
-            _close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=to.descriptor))
+            _close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=to.anchor))
             try:
-                os.rename(name, name, src_dir_fd=self.descriptor, dst_dir_fd=to.descriptor)
+                os.rename(name, name, src_dir_fd=self.anchor, dst_dir_fd=to.anchor)
             except OSError:
                 to.unlink(name)
                 raise
@@ -115,13 +116,18 @@ else:
         times |= {"st_ctime": ctime_ns / 1e9, "st_ctime_ns": ctime_ns}
         return os.stat_result((stat.S_IFLNK if is_link else facts.st_mode, *facts[1:]), times)
 
+    def lstat_at(name: str, *, dir_fd: str) -> os.stat_result:
+        return _lstat(os.path.join(dir_fd, name))
+
     class Directory:
         """An open folder. While it is open, Windows lets nobody swap it for a junction."""
 
         def __init__(self, name: str, parent: Directory | None = None) -> None:
             """Only a folder with no parent may be named by a link."""
-            self.path: str = os.path.join(parent.path, name) if parent else os.path.realpath(name)
-            self._descriptor = _open(self.path, _LIST, _SHARE_READ_WRITE)
+            self.anchor: str = (
+                os.path.join(parent.anchor, name) if parent else os.path.realpath(name)
+            )
+            self._descriptor = _open(self.anchor, _LIST, _SHARE_READ_WRITE)
             try:
                 if not stat.S_ISDIR(self.stat().st_mode):
                     raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
@@ -133,29 +139,29 @@ else:
             os.close(self._descriptor)
 
         def stat(self) -> os.stat_result:
-            return _lstat(self.path)
+            return _lstat(self.anchor)
 
         def scan(self) -> Any:
-            return os.scandir(self.path)
+            return os.scandir(self.anchor)
 
         def has(self, name: str) -> bool:
-            return os.path.exists(os.path.join(self.path, name))
+            return os.path.exists(os.path.join(self.anchor, name))
 
         def lstat(self, name: str) -> os.stat_result:
-            return _lstat(os.path.join(self.path, name))
+            return lstat_at(name, dir_fd=self.anchor)
 
         def unlink(self, name: str) -> None:
-            os.unlink(os.path.join(self.path, name))
+            os.unlink(os.path.join(self.anchor, name))
 
         def mkdir(self, name: str) -> None:
-            os.mkdir(os.path.join(self.path, name))
+            os.mkdir(os.path.join(self.anchor, name))
 
         def rmdir(self, name: str) -> None:
-            os.rmdir(os.path.join(self.path, name))
+            os.rmdir(os.path.join(self.anchor, name))
 
         def move(self, name: str, to: Directory) -> None:
             """Raises FileExistsError rather than replace anything."""
-            os.rename(os.path.join(self.path, name), os.path.join(to.path, name))
+            os.rename(os.path.join(self.anchor, name), os.path.join(to.anchor, name))
 
     def is_in_use(error: OSError) -> bool:
         return error.winerror in (_SHARING_VIOLATION, _LOCK_VIOLATION)

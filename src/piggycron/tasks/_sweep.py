@@ -14,7 +14,7 @@ from typing import Any
 from .._model.durations import describe_duration
 from .._model.text import count
 from ._arrivals import Arrivals, Memory
-from ._disk import Descent, is_gone
+from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
 from ._oldest import FIRST, Candidate
 from ._result import CleanupResult
@@ -115,39 +115,38 @@ class Sweep:
             walk.go_to(self._place)
             self._walk = walk
             for folder in walk:
-                if found := self._next_with_old_date(folder):
-                    self._expire(folder, *found)
+                self._expire_files(folder)
                 self.result.examined = examined + walk.examined
                 yield
         if self._arrivals is not None:
             self._arrivals.end_sweep(self._began, saw_all=not self._place)
         self._walk, self._place = None, []
 
-    def _next_with_old_date(self, folder: Folder) -> tuple[str, os.stat_result] | None:
+    def _expire_files(self, folder: Folder) -> None:
         """Nearly all of a sweep's time is spent in this loop."""
-        rules, pending, lstat = self._rules, folder.files, folder.directory.lstat
+        rules, pending, anchor = self._rules, folder.files, folder.directory.anchor
         cutoff, is_capped = self._cutoff, rules.max_size is not None
         spares_by_name = not is_capped and (rules.wanted or rules.excluded)
-        names, files, found = [], [], None
+        names, files = [], []
         while pending:
             name = pending.pop()
             if spares_by_name and rules.protects_file(folder.names, name):
                 continue
             try:
-                facts = lstat(name)
+                facts = lstat_at(name, dir_fd=anchor)
             except OSError as error:
                 if not (is_gone(error) or folder.is_protected):
                     self.result.add_error(folder.prefix + name, error.strerror)
                 continue
             if facts.st_mtime < cutoff or facts.st_ctime < cutoff:
-                found = name, facts
-                break
-            if is_capped:
+                self._expire(folder, name, facts)
+                if time.monotonic() >= self._deadline:
+                    break
+            elif is_capped:
                 names.append(name)
                 files.append(facts)
         if names:
             self._survey.add(folder, names, files)
-        return found
 
     def _expire(self, folder: Folder, name: str, facts: os.stat_result) -> None:
         if not stat.S_ISREG(facts.st_mode):

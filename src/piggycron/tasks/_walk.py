@@ -16,6 +16,7 @@ from ._rules import Rules
 
 _DEEPEST = 200  # each level holds two of the site's file descriptors
 _BATCH = 128
+_ALWAYS_THERE = Arrival()
 
 
 class Folder:
@@ -24,7 +25,7 @@ class Folder:
         self.prefix = "/".join((*names, ""))
         self.is_protected = False
         """If so, it is walked only for its size."""
-        self.arrival = Arrival()
+        self.arrival = _ALWAYS_THERE
         self.date = 0.0
         """When its own age begins, as that was before the sweep took anything from it."""
         self.seen = self.gone = 0
@@ -36,6 +37,7 @@ class Folder:
 
     def list_more(self) -> None:
         batch = list(islice(self._entries, _BATCH))
+        batch.reverse()  # they are taken from the end, and the listing's order is the fastest
         self.seen += len(batch)
         self.is_listed = len(batch) < _BATCH
         self.files = [entry.name for entry in batch if entry.is_file(follow_symlinks=False)]
@@ -140,7 +142,7 @@ class Walk:
         folder.date = rules.date(folder.facts)
         if self._arrivals is not None and not folder.is_protected:
             own = self._arrivals.of(folder.prefix, folder.facts, parent.facts)
-            folder.arrival = Arrival(*map(max, own, parent.arrival))
+            folder.arrival = Arrival(*map(max, own, parent.arrival)) if parent.names else own
         return True
 
     def _open_below(self, parent: Folder, name: str) -> Folder | None:
