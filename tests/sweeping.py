@@ -6,6 +6,7 @@ import time
 from piggycron import Scheduler
 from piggycron.tasks import delete_old_files
 
+DAY = 86400
 NEVER = "36000 days"
 
 

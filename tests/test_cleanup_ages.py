@@ -6,6 +6,7 @@ import time
 import pytest
 from support import python
 from sweeping import (
+    DAY,
     NEVER,
     by_date,
     deploy,
@@ -21,8 +22,6 @@ from piggycron import Scheduler, current_run
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
 from piggycron.testing import sandbox
-
-DAY = 86400
 
 
 @pytest.fixture

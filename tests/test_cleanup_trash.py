@@ -8,9 +8,7 @@ from contextlib import suppress
 
 import pytest
 from support import python
-from sweeping import NEVER, by_date, deploy, files, moment, plant, run_once, set_clock
-
-DAY = 86400
+from sweeping import DAY, NEVER, by_date, deploy, files, moment, plant, run_once, set_clock
 
 
 @pytest.fixture

@@ -111,7 +111,9 @@ else:
         created, _, written, changed, _ = info
         # FAT keeps no time of change.
         ctime_ns = ((changed or max(created, written)) - _TICKS_BEFORE_1970) * 100
-        is_link = facts.st_file_attributes & stat.FILE_ATTRIBUTE_REPARSE_POINT
+        # Wine follows a Unix symlink, and reports no reparse point.
+        leads_elsewhere = os.path.normcase(os.path.realpath(path)) != os.path.normcase(path)
+        is_link = leads_elsewhere or facts.st_file_attributes & stat.FILE_ATTRIBUTE_REPARSE_POINT
         times = {"st_mtime": facts.st_mtime, "st_mtime_ns": facts.st_mtime_ns}
         times |= {"st_ctime": ctime_ns / 1e9, "st_ctime_ns": ctime_ns}
         return os.stat_result((stat.S_IFLNK if is_link else facts.st_mode, *facts[1:]), times)

@@ -12,10 +12,10 @@ Candidate = tuple[float, str, int]
 FIRST: Candidate = (-math.inf, "", 0)
 LAST: Candidate = (math.inf, "", 0)
 
-_MOST_BYTES = 14_000_000
+_MOST_BYTES = 12_000_000
 _BLOCK = 2048
 _SAMPLE_EVERY = 64
-_LONGEST_SLICE = 256  # in samples
+_LONGEST_SLICE = 192  # in samples
 
 
 class _Block:

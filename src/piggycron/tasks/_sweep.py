@@ -16,7 +16,7 @@ from .._model.text import count
 from ._arrivals import Arrivals, Memory
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
-from ._oldest import FIRST, Candidate
+from ._oldest import FIRST, Candidate, Oldest
 from ._result import CleanupResult
 from ._rules import Rules
 from ._sizes import describe_size
@@ -195,6 +195,7 @@ class Sweep:
     def _measure(self) -> Iterator[None]:
         """Walk again, for today's size and the next oldest files."""
         rules, memory = self._rules, self._memory
+        self._survey.oldest = Oldest()  # or the memory of two walks would add up
         survey = Survey(rules, self._now, self._after)
         label = ascii((rules.fingerprint(), self._began, self._after))
         saved = memory.recall("survey") if memory else None
