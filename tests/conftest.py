@@ -102,6 +102,12 @@ def folder():
 
 
 @pytest.fixture
+def home(folder, monkeypatch):
+    """The manual's examples keep their store in the home folder."""
+    monkeypatch.setenv("HOME", str(folder / "home"))
+
+
+@pytest.fixture
 def mount():
     mounted = []
 

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -86,6 +87,12 @@ def wait_for(condition, seconds=40):
 def require(present, what):
     if not present:
         (pytest.fail if os.environ.get("PIGGYCRON_TEST_ALL") else pytest.skip)(f"needs {what}")
+
+
+def blocks(page, language="python"):
+    """The examples on a page of the manual."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
 def lines(path):

@@ -11,16 +11,13 @@ import sys
 from contextlib import closing
 
 import pytest
-from support import EXAMPLES, ROOT, python
+from support import EXAMPLES, blocks, python
 from sweeping import files, moment, plant
 from werkzeug.test import Client
 
+pytestmark = pytest.mark.usefixtures("home")
 
-def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-
-
-FIRST, DJANGO, SQLALCHEMY = blocks("docs/cleanup.md")
+FIRST, DJANGO, SQLALCHEMY = blocks("cleanup.md")
 
 
 def piggycron(arguments, cwd, code=0):
@@ -32,7 +29,7 @@ def piggycron(arguments, cwd, code=0):
 
 def test_the_built_ins_example_runs(tmp_path):
     (tmp_path / "uploads").mkdir()
-    (tmp_path / "wsgi.py").write_text(blocks("docs/built-ins.md")[0])
+    (tmp_path / "wsgi.py").write_text(blocks("built-ins.md")[0])
     with closing(sqlite3.connect(tmp_path / "site.db")) as db:
         db.execute("CREATE TABLE t (n)")
     piggycron("--app wsgi run delete_old_files", tmp_path)
@@ -43,7 +40,7 @@ def test_the_built_ins_example_runs(tmp_path):
 def test_the_first_example_previews_trashes_and_records(tmp_path):
     plant(tmp_path / "uploads", "cat.jpg", "avatars/me.jpg", "a.pdf")
     (tmp_path / "wsgi.py").write_text(FIRST.replace("30 days", "1ms"))
-    own_rules, no_site = blocks("docs/cleanup.md", "sh")[0].replace("piggycron ", "").splitlines()
+    own_rules, no_site = blocks("cleanup.md", "sh")[0].replace("piggycron ", "").splitlines()
     assert piggycron(own_rules, tmp_path).startswith("cat.jpg\nwould trash 1 file (10 bytes)")
     assert json.loads(piggycron(f"{own_rules} --json", tmp_path))["files"] == ["cat.jpg"]
     assert "would hold 30 bytes of 2.0 GB" in piggycron(no_site, tmp_path)

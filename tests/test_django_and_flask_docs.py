@@ -1,24 +1,16 @@
 """The examples of docs/django.md and docs/flask.md, each in an empty folder."""
 
-import re
 from importlib.util import find_spec
 
 import pytest
 from django_sites import Site
 from servers import gunicorn, serving
-from support import ROOT, get, wait_for
-
+from support import blocks, get, wait_for
 
 STORE = "home/piggycron/mysite"
 
 
-@pytest.fixture(autouse=True)
-def home(folder, monkeypatch):
-    monkeypatch.setenv("HOME", str(folder / "home"))
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+pytestmark = pytest.mark.usefixtures("home")
 
 
 def test_djangos_examples_work_in_a_new_project(folder):

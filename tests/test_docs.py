@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, python, require
+from support import ROOT, blocks, python, require
 
 import piggycron
 from piggycron import Scheduler
@@ -17,9 +17,7 @@ REAL_HOME = os.path.expanduser("~")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
-
+pytestmark = pytest.mark.usefixtures("home")
 
 CHECKS = {
     "tasks.md": "assert [run.detail for run in scheduler.run_due()] == ['12 new items']",
@@ -49,13 +47,6 @@ TESTED_ELSEWHERE = {
     "flask.md",
     "stores.md",
 }
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """The examples keep their store in the home folder."""
-    (tmp_path / "home").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
 
 
 @pytest.mark.parametrize(

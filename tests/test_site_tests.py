@@ -172,3 +172,24 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("PIGGYCRON_ENABLED", "staging")
     with pytest.raises(ValueError, match="must be 0 or 1"):
         Scheduler(tmp_path)
+
+
+def test_a_tests_run_due_cleans_temporary_folders_and_never_the_sites_own(mysite, monkeypatch):
+    (mysite / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(mysite / "temporary"))
+    run_pytest(
+        mysite,
+        """
+        import time
+        from mysite import delete_old_files, scheduler
+
+        def test_it(tmp_path):
+            (tmp_path / "old").touch()
+            time.sleep(0.02)
+            scheduler.add(delete_old_files(tmp_path, older_than="1ms"), every="1h")
+            real, temporary = sorted(scheduler.run_due(), key=lambda run: run.task != "sweep")
+            assert "left out under test" in real.detail
+            assert temporary.detail.startswith("deleted 1 file")
+        """,
+    )
+    assert_untouched(mysite)

@@ -21,6 +21,10 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
     early_config.add_cleanup(leave)
 
 
+def pytest_configure(config: Any) -> None:
+    test_run.pytest_basetemp = config.getoption("basetemp", None)
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: object) -> Iterator[None]:
     test_run.begin_test(item)

@@ -5,18 +5,33 @@ from __future__ import annotations
 import os
 import sys
 from contextvars import ContextVar
+from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
-is_named_run: ContextVar[bool] = ContextVar("piggycron_named_run", default=False)
-"""True during the run of a task that a sandbox's `only=` names."""
-
-PRETENDED = "left out in the sandbox; name its task in only= to run it"
+PRETENDED = "left out under test; to run it, name its task in the sandbox's only="
 
 
-def is_pretending() -> bool:
-    """Whether a built-in must touch nothing. That holds in threads that a task starts, too."""
-    return test_run.sandboxes > 0 and not is_named_run.get()
+class TestedRun(Enum):
+    NAMED = auto()
+    """A sandbox's `only=` names its task."""
+    UNNAMED = auto()
+
+
+tested_run: ContextVar[TestedRun | None] = ContextVar("piggycron_tested_run", default=None)
+
+
+def is_pretending(deletes_in: str | None = None) -> bool:
+    """Whether a built-in must touch nothing.
+
+    In a sandbox that holds in the threads that a task starts, too. Outside one, a test's
+    `run_due()` lets a built-in work, but not delete the site's real files.
+    """
+    if (run := tested_run.get()) is TestedRun.NAMED:
+        return False
+    if test_run.sandboxes:
+        return True
+    return run is not None and deletes_in is not None and not test_run.is_temporary(deletes_in)
 
 
 class _TestRun:
@@ -25,11 +40,19 @@ class _TestRun:
         """The suite has asked for the real thing."""
         self.pytest_sessions = 0
         self.sandboxes = 0
+        self.pytest_basetemp: str | None = None
         self._test: object = None
         self._folder: Any = None
 
     def is_active(self) -> bool:
         return not self.live and (self.pytest_sessions > 0 or _under_django() or _under_flask())
+
+    def is_temporary(self, path: str) -> bool:
+        import tempfile
+
+        roots = filter(None, (tempfile.gettempdir(), self.pytest_basetemp))
+        real = os.path.realpath(path) + os.sep
+        return any(real.startswith(os.path.realpath(root) + os.sep) for root in roots)
 
     def begin_test(self, test: object) -> None:
         self._test = test

@@ -14,7 +14,7 @@ from .._model.spec import ItemsFailed
 from .._model.states import Outcome
 from .._model.text import storable
 from .._model.transitions import Ending
-from .._system.testruns import is_named_run
+from .._system.testruns import TestedRun, tested_run
 from .claims import Claim
 from .control import Control, Stop
 from .errors import as_text, describe_error, is_clean_exit
@@ -41,12 +41,13 @@ class Ended(NamedTuple):
 def call(site: Site, control: Control, claim: Claim) -> Ended:
     parts = RunParts(control)
     token = active_run.set(Run(control, parts, claim.last_success))
-    named = is_named_run.set(site.only is not None)
+    kind = TestedRun.UNNAMED if site.only is None else TestedRun.NAMED
+    tested = tested_run.set(kind if control.store.is_scratch else None)
     try:
         ending = _Call(control, parts).make(site)
     finally:
         active_run.reset(token)
-        is_named_run.reset(named)
+        tested_run.reset(tested)
         parts.has_ended = True
     if ending.error is not None and control.terms.on_error is not None:
         control.terms.on_error(ending.error)

@@ -35,7 +35,7 @@ def backup_sqlite(database: PathLike, *, to: PathLike, keep: int) -> Callable[[]
     def backup_sqlite() -> Path:
         import tempfile
 
-        if is_pretending():
+        if is_pretending(str(folder)):
             return Path(PRETENDED)
         if not source.is_file() or source.stat().st_size == 0:
             raise FileNotFoundError(f"cannot back up {str(source)!r}: it is missing or empty")

@@ -85,7 +85,7 @@ class Cleanup:
         self._rules = rules
 
     def __call__(self) -> CleanupResult:
-        if is_pretending():
+        if is_pretending(self._rules.root):
             return CleanupResult(dry_run=True, note=PRETENDED, is_final=True)
         if (run := active_run.get()) is None:
             *_, result = self.legs()
