@@ -203,3 +203,16 @@ def test_a_run_whose_loop_ends_is_stopped_and_goes_on_later(scheduler):
     settle(scheduler)
     scheduler.run_due()
     assert outcomes(task) == ["stopped", "ok"]
+
+
+def test_a_result_that_could_be_awaited_is_taken_as_it_is(scheduler, start):
+    class Row:
+        def __await__(self):
+            pytest.fail("it was awaited")
+
+    async def task():
+        await current_run().each([1], lambda n: echo(Row()), in_doubt="skip")
+        return Row()
+
+    scheduler.add(task).schedule()
+    assert finish(scheduler, start).outcome == "ok"

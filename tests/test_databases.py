@@ -1,5 +1,6 @@
 """What only a database server can do wrong."""
 
+import asyncio
 import re
 import socket
 import threading
@@ -319,3 +320,40 @@ def test_the_manuals_filter_keeps_alembic_from_dropping_the_store(postgresql):
         ]
     assert "remove_table" in [step[0] for step in plans[0]]
     assert plans[1] == []
+
+
+def test_no_job_starts_under_a_lock_that_another_process_has_taken_meanwhile(database):
+    url, started, release = database.new_url(), [], threading.Event()
+    first, second = Scheduler(url), Scheduler(url)
+
+    def work(n):
+        started.append(n)
+        if n == 0:
+            database.drop_connections()
+            second.poke()
+            wait_for(lambda: 1 in started)
+        elif n == 1:
+            release.wait(60)
+
+    for scheduler in (first, second):
+        task = scheduler.add(work)
+    task.schedule_many({"kwargs": {"n": n}} for n in range(3))
+    first.run_due()
+    assert started == [0, 1]
+    release.set()
+    settle(second)
+    assert started == [0, 1, 2]
+
+
+def test_an_async_task_outlasts_a_restart_of_the_database(postgresql):
+    scheduler = Scheduler(postgresql.new_url())
+
+    async def task():
+        await asyncio.to_thread(postgresql.stop)
+        try:
+            await asyncio.sleep(0.6)  # two of the run's polls
+        finally:
+            await asyncio.to_thread(postgresql.start)
+
+    scheduler.add(task).schedule()
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from enum import Enum
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -462,3 +463,20 @@ def test_values_past_the_limits_are_refused_clearly(scheduler):
         task.schedule(kwargs={"tree": wide})
     with pytest.raises(ValueError, match=r"task 'task': limit=10+ must be"):
         task.jobs(limit=10**30)
+
+
+def test_a_key_from_an_enum_is_its_text(site):
+    class Plan(str, Enum):  # noqa: UP042  (the kind whose str() is its name)
+        FREE = "free"
+
+    task = site.add(print)
+    for _ in range(2):
+        task.schedule(key=Plan.FREE, every="1d")
+    assert [schedule.key for schedule in task.schedules()] == ["free"]
+
+
+def test_priority_holds_behind_many_higher_ones_that_are_not_due(site):
+    task = site.add(lambda: None, name="task")
+    task.schedule_many({"priority": 10 + n, "after": "1h"} for n in range(50))
+    task.schedule_many({"priority": n % 3, "key": str(n)} for n in range(6))
+    assert [run.key for run in site.run_due()] == list("251403")

@@ -249,3 +249,23 @@ def test_a_migrated_file_gives_back_the_space_that_the_old_version_kept(old_vers
     Scheduler(tmp_path).run_due()
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.5e6
     assert len(Scheduler(tmp_path).history()) == 10
+
+
+def test_an_old_workers_cancel_and_pause_count_while_it_can_still_use_the_store(
+    old_version, store, tmp_path
+):
+    scheduler = new_site(store, tmp_path)
+    waiting = scheduler.tasks["waiting"]
+
+    def as_old(code):
+        code = f"{SITE}waiting = declare(*sys.argv[1:]).tasks['waiting']\n{code}"
+        return python(code, store, tmp_path, env=old_version).stdout
+
+    with old_worker_in_a_run(old_version, store, tmp_path, "plain"):
+        as_old("for key in 'ab': waiting.schedule(key=key, after='1h', kwargs={'n': 1})")
+        assert waiting.status().waiting_jobs == 2
+        assert as_old("waiting.pause(); print(waiting.cancel('a'))") == "True\n"
+        assert [job.key for job in waiting.jobs()] == ["b"]
+        assert (waiting.status().waiting_jobs, waiting.status().paused) == (1, True)
+        waiting.resume()
+        assert not waiting.status().paused

@@ -488,3 +488,124 @@ def test_a_run_leaves_no_audit_hook_in_the_sites_process(tmp_path):
         print(scheduler.run_due()[0].outcome)
     """
     assert python(code, tmp_path).stdout == "ok\n"
+
+
+def test_an_odd_character_in_a_contexts_error_is_recorded_like_any_other(tmp_path):
+    @contextmanager
+    def context():
+        yield
+        raise OSError("no file \udcff")
+
+    scheduler = Scheduler(tmp_path, context=context)
+    scheduler.add(lambda: None, name="task").schedule_many([{}, {}])
+    assert [run.outcome for run in scheduler.run_due()] == ["ok", "ok"]
+
+
+def test_a_context_that_fails_as_a_run_is_stopped_puts_its_items_in_doubt(tmp_path):
+    @contextmanager
+    def context():
+        yield
+        raise OSError("commit failed")
+
+    scheduler = Scheduler(tmp_path, context=context)
+    work = lambda: current_run().each([1, 2], lambda n: task.pause(), in_doubt="skip")  # noqa: E731
+    task = scheduler.add(work, name="task", every="1h")
+    scheduler.run_due()
+    assert "steps or items were done" in task.doubts()[0].detail
+
+
+@pytest.mark.parametrize("work", ["stop", "lambda: run().each([1], stop, in_doubt='skip')"])
+def test_an_exit_from_a_signal_handler_is_a_kill_and_no_success(scheduler, tmp_path, work):
+    code = f"""
+        import signal, sys
+        from piggycron import Scheduler, current_run as run
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        stop = lambda *_: signal.raise_signal(signal.SIGTERM)
+        scheduler = Scheduler(sys.argv[1])
+        scheduler.add({work}, name="task").schedule()
+        scheduler.run_due()
+        print("went on")
+    """
+    assert python(code, tmp_path / "store").stdout == ""
+    assert scheduler.add(print, name="task").status().last_outcome == "interrupted"
+
+
+def test_a_log_handler_that_raises_costs_no_job(scheduler, monkeypatch):
+    task = scheduler.add(lambda n: 1 / n, name="task")
+    task.schedule_many({"kwargs": {"n": n}} for n in (0, 0, 1))
+    monkeypatch.setattr("logging.Logger.handle", lambda *call: 1 / 0)
+    scheduler.run_due()
+    assert outcomes(task) == ["failed", "failed", "ok"]
+
+
+def test_run_now_does_not_cut_a_deferral_short(scheduler):
+    task = scheduler.add(lambda: current_run().defer("1h"), name="task")
+    task.run_now()
+    assert [len(scheduler.run_due()) for _ in range(2)] == [1, 0]
+
+
+def test_a_job_that_schedules_its_own_key_again_finishes_before_the_new_one(deploy, clock):
+    scheduler, sent = deploy(), []
+
+    @scheduler.task
+    def newsletter(issue):
+        if not sent:
+            newsletter.schedule(key="k", kwargs={"issue": 2})
+        current_run().each(
+            ["a", "b"], lambda to: sent.append((issue, to)), in_doubt="skip", rate="1/h"
+        )
+
+    newsletter.schedule(key="k", kwargs={"issue": 1})
+    for _ in range(5):
+        scheduler.run_due()
+        clock.move(hours=1)
+    assert sent == [(1, "a"), (1, "b"), (2, "a"), (2, "b")]
+
+
+def test_a_task_is_unhealthy_while_any_job_waits_for_a_retry(deploy, clock):
+    scheduler = deploy()
+    work = lambda: 1 / (current_run().key == "b" and current_run().attempt > 1)  # noqa: E731
+    task = scheduler.add(work, name="task", retries=5)
+    task.schedule_many([{"key": "a"}, {"key": "b"}])
+    for _ in range(2):
+        scheduler.run_due()
+        clock.move(minutes=1)
+    assert (task.job("b").state, health(scheduler)) == ("done", 503)
+    task.cancel("a")
+    assert health(scheduler) == 200
+
+
+def test_kills_with_clean_runs_between_them_are_not_in_a_row(deploy, clock):
+    scheduler, runs = deploy(), []
+
+    @scheduler.task
+    def poller():
+        runs.append(current_run().step("order", int))
+        kill() if len(runs) % 2 else current_run().defer("1 min")
+
+    poller.schedule(key="k")
+    for _ in range(5):
+        run_until_killed(scheduler)
+        scheduler.run_due()
+        clock.move(minutes=1)
+    assert poller.job("k").state == "waiting"
+
+
+def test_a_slot_that_failed_is_reported_until_the_next_one(deploy, clock, problems):
+    scheduler = deploy()
+    scheduler.add(lambda: 1 / 0, name="task", every="30d")
+    for _ in range(4):
+        scheduler.run_due()
+        clock.move(hours=6)
+    assert kinds(problems) == ["failed"] * 4
+
+
+def test_a_stored_schedules_failed_job_outlasts_a_slot_that_expires(deploy, clock):
+    scheduler = deploy()
+    task = scheduler.add(lambda: 1 / 0, name="task", expires="1h")
+    task.schedule(key="k", cron="0 1 * * *")
+    for hours in (1, 27):
+        clock.move(hours=hours)
+        scheduler.run_due()
+    assert outcomes(task) == ["failed", "expired"]
+    assert health(scheduler) == 503

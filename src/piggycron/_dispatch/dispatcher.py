@@ -182,7 +182,9 @@ class Dispatcher:
             try:
                 found = looking.survey(self.site, self.complaints.about_task, patience=0.02)
                 self.gate.after_look(found)
-                is_unsure = found.clock_is_off or bool(found.orphans and self.site.declare_late)
+                is_unsure = (found.clock_is_off and found.is_unnoted) or bool(
+                    found.orphans and self.site.declare_late
+                )
                 has_work = is_unsure or looking.needs_work(store, found)
                 # Writing also shows a fault, which the fork may have no log to complain to.
                 if has_work or found.is_unnoted or found.undeclared:

@@ -13,7 +13,7 @@ _SERVER_RETRY = 5.0
 
 
 class Gate:
-    __slots__ = ("_failures", "_retry", "opens_at", "period", "wakes")
+    __slots__ = ("_failures", "_hold_ups", "_retry", "opens_at", "period", "wakes")
 
     def __init__(self, *, is_folder: bool) -> None:
         self.opens_at = 0.0
@@ -21,7 +21,7 @@ class Gate:
         self.wakes = 0
         self.period = _FOLDER_PERIOD if is_folder else _SERVER_PERIOD
         self._retry = min(self.period, _SERVER_RETRY)
-        self._failures = 0
+        self._failures = self._hold_ups = 0
 
     def wake(self) -> None:
         """Something changed in this process, so look again at the first chance."""
@@ -35,11 +35,13 @@ class Gate:
         self.opens_at = min(self.opens_at, time.monotonic() + seconds)
 
     def after_look(self, found: Look) -> None:
-        self._failures = 0
+        self._failures, self._hold_ups = 0, self._hold_ups + 1 if found.is_held_up else 0
         self.open_within(found.next_due - found.now)
         # What is due may go to another process, which may then fall quiet.
-        if found.due or found.is_held_up:
+        if found.due:
             self.open_within(self._retry)
+        elif found.is_held_up:  # less and less often, since a run may last for hours
+            self.open_within(self._retry * 2 ** min(self._hold_ups - 1, 10))
 
     def after_failure(self) -> None:
         self.open_within(2 ** min(self._failures, 10))

@@ -56,7 +56,7 @@ class TaskRow:
     last_outcome: str | None = None
     last_success: float | None = None  # when the last successful run started
     success_begun_at: float | None = None  # and when its job did
-    retrying_job: str | None = None
+    retrying_jobs: int = 0  # these have an error, and are not over
     slot_failed: int = 0  # the declared schedule's latest job failed, and was not kept
     rate_until: float = 0.0
     declared_at: float = 0.0  # when a process that has the task in its code last said so

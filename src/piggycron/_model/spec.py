@@ -174,6 +174,7 @@ def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
 
 
 _IS_GENERATOR = "is a generator, so calling it would not run it; wrap it in a loop"
+_FORGOT_AWAIT = "returned a coroutine, which has not run; await it"
 _IS_ASYNC = "is async, so calling it would not run it; wrap it in one that uses asyncio.run()"
 
 
@@ -187,14 +188,15 @@ def check_function(what: str, func: object, *, may_be_async: bool = False) -> No
             raise TypeError(f"{what} {_IS_ASYNC}")
 
 
-def check_ran(result: Any) -> Any:
-    """Catch at run time what a decorator hid from `check_function`."""
-    if result is None:
-        return None
-    # By type, since asking a result for its class can run its code.
+def check_ran(result: Any, *, was_awaited: bool = False) -> Any:
+    """Catch at run time what a decorator hid from `check_function`.
+
+    It goes by type, since asking a result for its class can run its code.
+    """
     if type(result) is CoroutineType:
         result.close()
-    if is_awaitable(result):
+        raise TypeError(f"the function {_FORGOT_AWAIT if was_awaited else _IS_ASYNC}")
+    if is_awaitable(result) and not was_awaited:
         raise TypeError(f"the function {_IS_ASYNC}")
     if type(result) in (GeneratorType, AsyncGeneratorType):
         raise TypeError(f"the function {_IS_GENERATOR}")

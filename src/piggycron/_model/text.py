@@ -28,7 +28,7 @@ def check_name(option: str, value: object) -> str:
         raise ValueError(f"{option} must have 1 to {LONGEST_NAME} characters, not {len(value)}")
     if re.search("[\x00\ud800-\udfff]", value):
         raise ValueError(f"{option}={value!r} holds a NUL or an undecodable character")
-    return value
+    return str.__str__(value)  # plain text, also from an enum
 
 
 def check_count(option: str, value: object, *, least: int, most: int = LARGEST_COUNT) -> int:

@@ -35,7 +35,10 @@ class Ending(NamedTuple):
 
 def start(job: JobRow, number: int, now: float) -> JobRow:
     begun_at = now if job.begun_at is None else job.begun_at
-    return job._replace(state=JobState.RUNNING, run=number, begun_at=begun_at, started_at=now)
+    error = job.error if job.failures else None  # its process could not start, and now it has
+    return job._replace(
+        state=JobState.RUNNING, run=number, begun_at=begun_at, started_at=now, error=error
+    )
 
 
 def has_expired(job: JobRow, spec: TaskSpec, now: float) -> bool:
@@ -58,20 +61,21 @@ def settle(
             error=None,
             error_type=None,
         )
+    got_somewhere = run.progressed_at or outcome == Outcome.DEFERRED
     job = job._replace(
         ended_at=now,
         progress=ending.progress or run.progress or job.progress,
         progressed_at=run.progressed_at or job.progressed_at,
-        idle_kills=0 if run.progressed_at else job.idle_kills + (outcome == Outcome.INTERRUPTED),
+        idle_kills=0 if got_somewhere else job.idle_kills + (outcome == Outcome.INTERRUPTED),
     )
     if job.cancel_asked or outcome == Outcome.CANCELLED:
         return job._replace(state=JobState.CANCELLED)
     if outcome == Outcome.EXPIRED:
-        if job.failures:
+        if job.failures and not job.replaced:
             return job._replace(state=JobState.FAILED)
         return job._replace(state=JobState.CANCELLED, error=ending.detail)
     if not ending.began:
-        return _wait(job, job.wait, now + spec.retry_delay)
+        return _wait(job._replace(error=ending.detail), job.wait, now + spec.retry_delay)
     if outcome == Outcome.DEFERRED:
         return _wait(job, ending.wait, ending.until or now + ending.delay)
     if outcome == Outcome.STOPPED or (

@@ -3,11 +3,11 @@
 Everything moves in one transaction. A job that is running keeps its old rows too, and the old
 site is paused, so that its worker can record that run and start no other. Until no such run is
 left the version stays 1, and each transaction first takes over what the old workers have written.
+For that time a moved job leaves a stub, so that an old worker's `cancel` has something to delete.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ from .tables import Tables
 
 _RECURRING, _BY_HAND = "", "run-now"
 _BATCH = 500
+_MOVED = "moved to format 2"
+_UNDER_WAY = (JobState.WAITING, JobState.RUNNING)
+_STUB_DUE = 7e9  # in the year 2191
 
 
 class _OldTask(NamedTuple):
@@ -63,9 +66,10 @@ def old_site(row: tuple[Any, ...], now: float) -> SiteRow:
 
 def take_over(db: Tables, *, first: bool) -> bool:
     """Move what the old tables hold, and say whether the migration is complete."""
+    olds = [_OldTask(*row) for row in db.execute("SELECT * FROM piggycron_tasks")]
     still_running = False
-    for old in map(_OldTask._make, db.execute("SELECT * FROM piggycron_tasks")):
-        mover = _TaskMover(db, old)
+    for old in olds:
+        mover = _TaskMover(db, old, leaves_stubs=any(old.running_job for old in olds))
         mover.move_task() if first else mover.move_news()
         still_running |= mover.is_running()
     if first:  # the store is at least as old as what it remembers
@@ -74,6 +78,7 @@ def take_over(db: Tables, *, first: bool) -> bool:
     if still_running:
         db.execute("UPDATE piggycron_site SET paused = 1 WHERE paused = 0")
     else:
+        db.execute("DELETE FROM piggycron_v2_memos WHERE value = ?", (_MOVED,))
         db.execute("UPDATE piggycron_site SET version = ?", (VERSION,))
     return not still_running
 
@@ -84,12 +89,11 @@ def drop_old_tables(execute: Any) -> None:
 
 
 class _TaskMover:
-    def __init__(self, db: Tables, old: _OldTask) -> None:
-        self._db, self._old = db, old
+    def __init__(self, db: Tables, old: _OldTask, *, leaves_stubs: bool) -> None:
+        self._db, self._old, self._leaves_stubs = db, old, leaves_stubs
         found = db.task(old.name)
         self._saved = found or TaskRow(old.name, resumed_at=db.now, declared_at=db.now)
         self._row = replace(self._saved)
-        self._counts: Counter[JobState] = Counter()
         if found is None:
             db.add_task(self._saved)
 
@@ -108,7 +112,7 @@ class _TaskMover:
         if old.running_job is not None:
             self._add_unfinished_run(old.running_job)
         self._move_jobs(with_recurring=True)
-        self._db.execute("UPDATE piggycron_tasks SET forced_key = NULL WHERE name = ?", (old.name,))
+        self._clear_orders()
         self._save()
 
     def move_news(self) -> None:
@@ -119,14 +123,47 @@ class _TaskMover:
             self._db.delete(run)
             self._move_history()
             if job is not None:
-                self._db.delete(job)
+                self._delete(job)
                 self._pass_on_orders(job)
+        self._move_cancellations()
         self._move_jobs(with_recurring=run is not None, replacing=True)
+        if self._old.paused:
+            self._row.paused = 1
+            self._clear_orders()
         self._save()
 
+    def _clear_orders(self) -> None:
+        sql = "UPDATE piggycron_tasks SET paused = 0, forced_key = NULL WHERE name = ?"
+        self._db.execute(sql, (self._old.name,))
+
+    def _move_cancellations(self) -> None:
+        db, name = self._db, self._old.name
+        moved = db.execute(
+            "SELECT name FROM piggycron_v2_memos WHERE task = ? AND value = ?", (name, _MOVED)
+        )
+        stubs = db.execute(
+            "SELECT id FROM piggycron_jobs WHERE task = ? AND error = ?", (name, _MOVED)
+        )
+        for (job_id,) in set(moved) - set(stubs):
+            db.save_memo(name, job_id, None)
+            if (job := db.job(job_id)) and job.state == JobState.RUNNING:
+                db.update(job, job._replace(cancel_asked=1))
+            elif job:
+                self._delete(job)
+
+    def _delete(self, job: JobRow) -> None:
+        self._db.delete(job)
+        self._count([job], -1)
+
+    def _count(self, jobs: list[JobRow], change: int) -> None:
+        row = self._row
+        for job in jobs:
+            is_listed = job.key is not None or not job.is_slot
+            row.waiting_jobs += change * (job.state == JobState.WAITING and is_listed)
+            row.failed_jobs += change * (job.state == JobState.FAILED)
+            row.retrying_jobs += change * (job.error is not None and job.state in _UNDER_WAY)
+
     def _save(self) -> None:
-        self._row.waiting_jobs += self._counts[JobState.WAITING]
-        self._row.failed_jobs += self._counts[JobState.FAILED]
         self._db.update_task(self._saved, self._row)
 
     def _move_history(self) -> None:
@@ -168,17 +205,20 @@ class _TaskMover:
         if with_recurring and (rows := db.execute(sql, (name,))):
             self._move_recurring(_OldJob(*rows[0]))
         after, running = "", self._old.running_job or ""
-        sql = "SELECT * FROM piggycron_jobs WHERE task = ? AND job_key > ? ORDER BY job_key LIMIT ?"
-        while olds := [_OldJob(*row) for row in db.execute(sql, (name, after, _BATCH))]:
-            if replacing:
-                self._add_replacing([old for old in olds if old.id != running])
+        unmoved = "task = ? AND job_key > ? AND COALESCE(error, '') <> ?"
+        sql = f"SELECT * FROM piggycron_jobs WHERE {unmoved} ORDER BY job_key LIMIT {_BATCH}"
+        while olds := [_OldJob(*row) for row in db.execute(sql, (name, after, _MOVED))]:
+            idle = [old for old in olds if old.id != running]
+            self._add_replacing(idle) if replacing else self._add(list(map(self._convert, olds)))
+            batch = f"WHERE {unmoved} AND job_key <= ? AND id <> ?"
+            values = (name, after, _MOVED, olds[-1].job_key, running)
+            if self._leaves_stubs:
+                stub = f"SET kwargs = '{{}}', due_at = {_STUB_DUE}, error = '{_MOVED}'"
+                db.execute(f"UPDATE piggycron_jobs {stub} {batch}", values)
+                for old in idle:
+                    db.save_memo(name, old.id, _MOVED)
             else:
-                self._add([self._convert(old) for old in olds])
-            db.execute(
-                "DELETE FROM piggycron_jobs WHERE task = ? AND job_key > ? AND job_key <= ? "
-                "AND id <> ?",
-                (name, after, olds[-1].job_key, running),
-            )
+                db.execute(f"DELETE FROM piggycron_jobs {batch}", values)
             after = olds[-1].job_key
 
     def _add_replacing(self, olds: list[_OldJob]) -> None:
@@ -187,13 +227,12 @@ class _TaskMover:
             if job.state == JobState.RUNNING:
                 self._db.update(job, job._replace(replaced=1))
             else:
-                self._db.delete(job)
-                self._counts[job.state] -= 1
+                self._delete(job)
         self._add([self._convert(old) for old in olds])
 
     def _add(self, jobs: list[JobRow]) -> None:
         self._db.insert_many(JobRow, jobs)
-        self._counts.update(job.state for job in jobs if job.key or not job.is_slot)
+        self._count(jobs, 1)
 
     def _pass_on_orders(self, job: JobRow) -> None:
         """Apply to what is left of an old worker's job what was ordered while it ran."""
@@ -262,7 +301,7 @@ class _TaskMover:
             or task.last_outcome in ("failed", "timeout")
             or old.due_at > task.idle_since
         ):
-            self._row.retrying_job, self._row.slot_failed = job.id, 0
+            self._row.slot_failed = 0
             return job._replace(wait=Wait.RETRY)
         if key == _RECURRING:
             self._row.slot_failed = 0

@@ -69,7 +69,8 @@ class Dialect(Server):
             **url.options,
             "client_encoding": "utf8",
         }
-        db = psycopg.connect(autocommit=True, **settings)
+        # A prepared statement would keep the plan that suited an empty queue.
+        db = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
         self._escaping = db.info.parameter_status("server_encoding") != "UTF8"
         return db, db.info.backend_pid
 

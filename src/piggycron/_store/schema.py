@@ -24,7 +24,7 @@ _TABLES = {
         forced_job {word}, reported {text} NOT NULL, runs BIGINT NOT NULL, waiting_jobs {count},
         failed_jobs {count}, stored_schedules {count}, doubts {count}, last_started {time},
         last_ended {time}, last_outcome {word}, last_success {time}, success_begun_at {time},
-        retrying_job {word}, slot_failed {count},
+        retrying_jobs {count}, slot_failed {count},
         rate_until {time} NOT NULL, declared_at {time} NOT NULL, untidy BIGINT NOT NULL""",
     "v2_schedules": """
         id {word} NOT NULL PRIMARY KEY, task {key} NOT NULL, "key" {key}, rule {text} NOT NULL,

@@ -18,6 +18,9 @@ from .connection import Connection, placeholders
 Row = TypeVar("Row", JobRow, RunRow, ScheduleRow, ProblemRow, ItemRow, SiteRow)
 
 KEPT_RUNS = 100
+_PRIORITIES_BY_INDEX = 10
+_SITE = ""
+"""In place of a task's name, for the memos of the whole site."""
 
 # Each kind of row's table, and how many of its first columns identify it.
 _HOMES: dict[type, tuple[str, int]] = {
@@ -34,10 +37,10 @@ _STATES = {state.value: state for state in JobState}
 _WAITS = {wait.value: wait for wait in Wait}
 _STATE_AT = JobRow._fields.index("state")
 
-# Jobs with one key, and those with none, run one after another.
-_STARTABLE = """j.state = 'waiting' AND NOT EXISTS (
-    SELECT 1 FROM piggycron_v2_jobs r WHERE r.state = 'running' AND r.task = j.task
-    AND COALESCE(r."key", '') = COALESCE(j."key", ''))"""
+# Jobs with one key run one after another, and one that was replaced while it ran finishes first.
+_STARTABLE = """j.state = 'waiting' AND (SELECT COUNT(*) FROM piggycron_v2_jobs r
+    WHERE r.task = j.task AND r."key" = j."key"
+    AND (r.state = 'running' OR r.replaced > j.replaced)) = 0"""
 # A schedule takes no slot while its job is under way, unless that only waits for a retry.
 _HOLDS_SCHEDULE = """j.state NOT IN ('done', 'failed', 'cancelled')
     AND NOT (j.state <> 'running' AND j.wait = 'retry')"""
@@ -279,24 +282,24 @@ class Tables:
         return next(iter(self._jobs(clauses, task)), None)
 
     def due_jobs(self, task: str, by: float, limit: int) -> list[JobRow]:
-        """Highest priority first. One priority at a time, so as not to pass over later jobs."""
+        """Highest priority first. One priority at a time, so that no backlog has to be sorted."""
         jobs: list[JobRow] = []
-        priority = 2**31 - 1
-        while len(jobs) < limit:
+        priority, due = 2**31 - 1, f"WHERE task = ? AND due_at <= ? AND {_STARTABLE} AND priority"
+        for _ in range(_PRIORITIES_BY_INDEX):
             found = self.execute(
                 "SELECT priority FROM piggycron_v2_jobs WHERE state = 'waiting' AND task = ? "
                 "AND priority < ? ORDER BY priority DESC LIMIT 1",
                 (task, priority),
             )
             if not found:
-                break
+                return jobs
             [(priority,)] = found
-            jobs += self._jobs(
-                f"WHERE task = ? AND priority = ? AND due_at <= ? AND {_STARTABLE} "
-                "ORDER BY due_at, id LIMIT ?",
-                *(task, priority, by, limit - len(jobs)),
-            )
-        return jobs
+            clauses = f"{due} = ? ORDER BY due_at, id LIMIT ?"
+            jobs += self._jobs(clauses, task, by, priority, limit - len(jobs))
+            if len(jobs) == limit:
+                return jobs
+        clauses = f"{due} < ? ORDER BY priority DESC, due_at, id LIMIT ?"
+        return jobs + self._jobs(clauses, task, by, priority, limit - len(jobs))
 
     def jobs_neglected_since(self, task: str, since: float) -> list[JobRow]:
         return self._jobs(
@@ -410,17 +413,13 @@ class Tables:
         self.execute(sql, (job, *before))
         return bool(rest)
 
+    def note_spent_items(self, job: str, *, are_left: bool = True) -> None:
+        """For a job that is over, and has more items than one commit should delete."""
+        self.save_memo(_SITE, f"spent {job}", job if are_left else None)
+
     def jobs_with_spent_items(self) -> list[str]:
-        """Jobs that are over, or gone, and whose progress is still stored."""
-        spent, job = [], ""
-        while rows := self.execute(
-            "SELECT p.job, (SELECT state FROM piggycron_v2_jobs WHERE id = p.job) "
-            "FROM piggycron_progress p WHERE p.job > ? ORDER BY p.job LIMIT 1",
-            (job,),
-        ):
-            [(job, state)] = rows
-            spent += [job] if state in (None, JobState.DONE, JobState.CANCELLED) else []
-        return spent
+        sql = "SELECT value FROM piggycron_v2_memos WHERE task = ? AND name LIKE ?"
+        return [job for (job,) in self.execute(sql, (_SITE, "spent %"))]
 
     # Problems
 

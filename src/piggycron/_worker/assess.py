@@ -99,6 +99,8 @@ class Assessment:
         if row.failed_jobs:
             detail = f"{count(row.failed_jobs, 'failed job')} still to be retried or dismissed"
             yield Trouble(ProblemKind.FAILED, None, detail)
+        elif row.slot_failed and self.spec.rule and not (self.paused or self.view.declared_is_held):
+            yield Trouble(ProblemKind.FAILED, None, "its last job failed, and none has run since")
         if row.doubts:
             detail = f"{count(row.doubts, 'piece')} of work still to be checked and dismissed"
             yield Trouble(ProblemKind.IN_DOUBT, None, detail)

@@ -17,7 +17,7 @@ from .._model.transitions import Ending
 from .._system.testruns import TestedRun, tested_run
 from .claims import Claim
 from .control import Control, Stop
-from .errors import as_text, describe_error, is_clean_exit
+from .errors import as_text, describe_error, ends_process, is_clean_exit
 from .run import Run, RunParts, active_run
 from .site import Site
 
@@ -76,14 +76,16 @@ class _Call:
                     self._call_function()
             else:
                 self._call_function()
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
+            if ends_process(error):
+                raise
             if self._returned is not None and self._control.stopped is None:
-                doubt = "the function finished, but its context failed and may have lost that work"
-                return self._returned._replace(doubt=f"{doubt}: {describe_error(error)}")
-            if self._control.stopped is None or self._error_is_hidden():
-                self._error, self._control.stopped = error, None
+                return self._returned._replace(doubt=_doubt("the function finished", error))
+            if self._error_is_hidden():  # so the error is the context's own
+                doubt = _doubt("steps or items were done", error) if self._has_progress() else None
+                return Ending(Outcome.FAILED, describe_error(error), error=error, doubt=doubt)
+            if self._control.stopped is None:
+                self._error = error
         return self._ending()
 
     def _call_function(self) -> None:
@@ -97,6 +99,8 @@ class _Call:
                 self._error = error  # even if a context swallows it
         if control.is_forked():  # this child of the task's has no run to record
             os._exit(_exit_code(self._error))
+        if self._error is not None and ends_process(self._error):
+            control.stopped = None
         failure = control.stopped or self._error
         if failure is not None and not self._error_is_hidden():
             raise failure
@@ -122,9 +126,11 @@ class _Call:
         failure = self._control.stopped or self._error
         if isinstance(failure, Stop) and failure.outcome in (Outcome.STOPPED, Outcome.DEFERRED):
             return True
+        return self._has_progress() and isinstance(failure, Stop | ItemsFailed)
+
+    def _has_progress(self) -> bool:
         journal = self._parts.progress and self._parts.progress.journal
-        has_progress = bool(journal and (journal.has_progressed or journal.unsaved))
-        return has_progress and isinstance(failure, Stop | ItemsFailed)
+        return bool(journal and (journal.has_progressed or journal.unsaved))
 
     def _ending(self) -> Ending:
         stop, error = self._control.stopped, self._error
@@ -138,6 +144,10 @@ class _Call:
             error = error or RuntimeError("its context did not let it run")
             return Ending(Outcome.FAILED, describe_error(error), error=error)
         return self._returned
+
+
+def _doubt(what: str, error: BaseException) -> str:
+    return f"{what}, but its context failed and may have lost that work: {describe_error(error)}"
 
 
 def _success(result: object) -> Ending:

@@ -12,15 +12,14 @@ from .._model.schedules import read_rule
 from .._model.states import FAILURES, ItemState, JobState, Outcome, ProblemKind, Wait
 from .._model.text import storable
 from .._model.transitions import Ending
-from .queue import TaskQueue
+from .queue import LONGEST_DETAIL, TaskQueue
 from .rates import Limiter
-from .slots import take_due_slots
+from .slots import supersede_failures, take_due_slots
 from .terms import Terms
 
 INTERRUPTED = Ending(
     Outcome.INTERRUPTED, "its process was killed, or it lost the store, before it could finish"
 )
-_LONGEST_DETAIL = 8000
 _EXPIRIES_AT_ONCE = 200
 _PROBLEMS = {
     Outcome.FAILED: ProblemKind.FAILED,
@@ -97,6 +96,8 @@ def _new_run(queue: TaskQueue, job: JobRow, lock: int, trigger: str) -> RunRow:
 def _start(queue: TaskQueue, job: JobRow, run: RunRow, limiter: Limiter | None) -> Claim:
     db, row, now = queue.db, queue.row, queue.now
     last_success = row.success_begun_at
+    if job.is_slot and job.begun_at is None:
+        supersede_failures(queue, job)
     if job.is_slot and (schedule := queue.schedule_of(job)):
         last_success = last_success if job.key is None else schedule.success_begun_at
         if job.wait not in (Wait.RETRY, Wait.MANUAL_RETRY):
@@ -132,7 +133,7 @@ def settle(queue: TaskQueue, job: JobRow, run: RunRow, ending: Ending) -> None:
         ending = _note_doubt(queue, job, ending)
     if queue.db.short_of_room:
         ending = ending._replace(detail=storable(ending.detail, 300), log=None, result=None)
-    ending = ending._replace(detail=storable(ending.detail, _LONGEST_DETAIL))
+    ending = ending._replace(detail=storable(ending.detail, LONGEST_DETAIL))
     record(queue, run, ending)
     schedule = queue.schedule_of(job)
     next_slot = transitions.due_at(schedule, queue.now) if schedule else None
@@ -167,13 +168,9 @@ def record(queue: TaskQueue, run: RunRow, ending: Ending) -> None:
 
 
 def _summarise(queue: TaskQueue, job: JobRow, run: RunRow, ending: Ending) -> None:
-    row, waits = queue.row, job.state == JobState.WAITING
-    if not (waits and job.wait == Wait.RESUME and ending.began):
+    row, resumes = queue.row, (job.state, job.wait) == (JobState.WAITING, Wait.RESUME)
+    if ending.outcome == Outcome.DEFERRED or not (ending.began and resumes):
         queue.unforce(job)
-    if waits and (job.wait == Wait.RETRY or not ending.began):
-        row.retrying_job = job.id
-    elif row.retrying_job == job.id:
-        row.retrying_job = None
     if ending.outcome == Outcome.OK:
         row.success_begun_at = job.begun_at
     if job.key is None and (ending.outcome == Outcome.OK or job.state == JobState.FAILED):

@@ -55,7 +55,7 @@ class Control:
         self._owner = (os.getpid(), _thread.get_ident())
         self._polled = (-1, 0.0)
         self._cancelled = self._paused = False
-        self._lost: str | None = None
+        self._trouble: StoreError | None = None
 
     def is_owner(self) -> bool:
         return self._owner == (os.getpid(), _thread.get_ident())
@@ -75,7 +75,7 @@ class Control:
         except Busy:
             self._polled = (orders, time.monotonic())
         except StoreError as error:
-            self._lost = str(error)
+            self._polled, self._trouble = (orders, time.monotonic()), error
 
     def _read_orders(self, db: Tables) -> None:
         self._polled = (self.store.orders, time.monotonic())
@@ -83,6 +83,7 @@ class Control:
         if orders is None or orders[0] != self.run.number:
             raise self.store.connection.failure("this run has lost its lock", RunLost)
         _, self._cancelled, self._paused = orders
+        self._trouble = None
 
     def write(self, change: Callable[[Tables], Any], room: Room = Room.PLENTY) -> Any:
         """Raises Full if there is no room, and stops the run on any other lasting trouble."""
@@ -110,11 +111,13 @@ class Control:
             return None
         if self._cancelled:
             return Stop(Outcome.CANCELLED, "its job was cancelled", at_once=True)
-        if self._lost or any(lock.lost for lock in self._locks):
-            return Stop(Outcome.STOPPED, self._lost or "it lost its lock", at_once=True)
+        if isinstance(self._trouble, RunLost) or any(lock.lost for lock in self._locks):
+            return Stop(Outcome.STOPPED, "it lost its lock", at_once=True)
         if self.terms.stop.is_set():
             reason = "its process is shutting down; it goes on in another"
             return Stop(Outcome.STOPPED, reason, at_once=True)
+        if self._trouble is not None:  # others may be able to reach the store, and take over
+            return Stop(Outcome.STOPPED, str(self._trouble))
         if self._paused:
             return Stop(Outcome.STOPPED, "paused; it goes on when resumed")
         if budget and self.terms.is_spent():

@@ -33,4 +33,20 @@ def as_text(value: object) -> str:
 
 def is_clean_exit(error: BaseException) -> bool:
     """As a click command ends, or a script's main()."""
-    return isinstance(error, SystemExit) and error.code in (0, None)
+    return isinstance(error, SystemExit) and error.code in (0, None) and not ends_process(error)
+
+
+def is_failure(error: BaseException) -> bool:
+    return isinstance(error, Exception | SystemExit) and not ends_process(error)
+
+
+def ends_process(error: BaseException) -> bool:
+    """Whether a signal cut the function off, which is a kill and no word on its work."""
+    if not isinstance(error, SystemExit):
+        return isinstance(error, KeyboardInterrupt)
+    import signal
+    import traceback
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -42,6 +42,10 @@ class Lane:
     attempted: Claim | None = None
     """A claim whose commit may have gone through, though it seemed to fail."""
 
+    @property
+    def is_lost(self) -> bool:
+        return any(lock.lost for lock in self.locks)
+
 
 def exchange(lanes: list[Lane]) -> None:
     """Record what these lanes have ended, and claim a job for each that wants one."""
@@ -65,12 +69,15 @@ def _exchange(queue: TaskQueue, lanes: list[Lane]) -> tuple[TaskQueue, dict[int,
         for ended in endings:
             _record(queue, jobs.get(ended.run.job), ended)
     for lane in lanes:
-        if not lane.is_sure and not any(lock.lost for lock in lane.locks):
+        if not (lane.is_sure or lane.is_lost):
             if lane.attempted and db.run(*lane.attempted.run[:2]) == lane.attempted.run:
                 found[lane.number] = lane.attempted
             else:
                 claims.recover(queue, lane.number)
-    wanting = [lane for lane in lanes if lane.wants_job and lane.number not in found]
+    # Only this transaction may have shown that a lock went with its connection.
+    wanting = [
+        lane for lane in lanes if lane.wants_job and not (lane.is_lost or lane.number in found)
+    ]
     terms = (wanting or lanes)[0].terms
     if terms.by_hand and wanting:
         orders.run_now(queue)

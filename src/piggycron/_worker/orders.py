@@ -49,8 +49,8 @@ def _make_way(queue: TaskQueue, named: dict[str, JobRequest]) -> dict[str | None
     """Free these keys, and give the schedules that are only to be changed."""
     db, name, keys = queue.db, queue.row.name, list(named)
     for job in list(db.jobs_with_keys(name, keys)):
-        # A slot's job outlives a change of its schedule, and one that was under way finishes.
-        if job.replaced or (job.is_slot and named[job.key or ""].rule):
+        # A slot's job outlives a change of its schedule.
+        if job.is_slot and named[job.key or ""].rule:
             continue
         if job.state == JobState.RUNNING:
             queue.save_job(job, job._replace(replaced=1))

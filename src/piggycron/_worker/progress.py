@@ -20,7 +20,7 @@ from .._model.spec import check_ran, is_awaitable
 from .._model.states import ItemState, Wait
 from .._model.text import storable
 from .control import Control
-from .errors import gist, is_clean_exit
+from .errors import gist, is_clean_exit, is_failure
 from .items import Tally, check_label
 from .journal import Journal
 from .rates import Limiter
@@ -53,7 +53,7 @@ def wait_for(control: Control, result: Any) -> Any:
         from .awaiting import Awaiter
 
         result = Awaiter(control).wait_for(result)
-    return check_ran(result)
+    return check_ran(result, was_awaited=True)
 
 
 class Progress:
@@ -148,7 +148,7 @@ class Progress:
             stop = control.stopped
             if not began or (stop and stop.wait in (Wait.DEFERRAL, Wait.RATE)):
                 journal.undone.append(item)
-            elif isinstance(error, Exception | SystemExit) and not (stop or control.is_forked()):
+            elif is_failure(error) and not (stop or control.is_forked()):
                 failure = storable(f"{item.value!r}: {gist(error)}", 400)
                 journal.unsaved.append(item._replace(state=ItemState.FAILED, value=failure))
                 tally.add_failure(failure, error)
@@ -162,9 +162,12 @@ class Progress:
         token = _scope.set(_Scope(self, name, Counter()))
         try:
             result = func(*args)
-            if control.awaiting is not None and is_awaitable(result):
-                result = await result
-            result = wait_for(control, result)
+            if control.awaiting is None:
+                result = wait_for(control, result)
+            else:
+                result = check_ran(
+                    await result if is_awaitable(result) else result, was_awaited=True
+                )
         except SystemExit as exit:
             if control.is_forked() or not is_clean_exit(exit):
                 raise

@@ -15,6 +15,7 @@ from .._model.states import JobState, ProblemKind
 from .._model.text import storable
 from .._store import Tables
 
+LONGEST_DETAIL = 8000
 REMINDER_PERIOD = 6 * 3600
 UNTIDY_LIMIT = 1_000_000
 _CALLS_PER_PERIOD = 3
@@ -98,14 +99,15 @@ class TaskQueue:
             self.row.waiting_jobs += change
         elif job.state == JobState.FAILED:
             self.row.failed_jobs += change
+        if job.error is not None and job.state in (JobState.WAITING, JobState.RUNNING):
+            self.row.retrying_jobs += change
 
     def _let_go(self, job: JobRow) -> None:
         row = self.row
         self.unforce(job)
-        if row.retrying_job == job.id:
-            row.retrying_job = None
         row.untidy += 1000 + len(job.kwargs) + len(job.result or "")
         if job.resumable and self.db.delete_some_items(job.id, _ITEMS_AT_ONCE):
+            self.db.note_spent_items(job.id)
             row.untidy += UNTIDY_LIMIT
 
     def unforce(self, job: JobRow) -> None:
@@ -134,6 +136,7 @@ class TaskQueue:
         error: BaseException | None = None,
     ) -> None:
         """Every problem is logged. The hook hears of a lasting or flapping one only so often."""
+        detail = storable(detail, LONGEST_DETAIL + 100)
         self.problems.append((Problem(self.row.name, str(kind), key, detail), error))
         reported = read_reported(self.row)
         since, calls, _ = reported.get(kind, Reported())

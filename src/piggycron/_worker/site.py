@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import tzinfo
 from typing import Any, TypeVar
 
@@ -100,14 +100,16 @@ def edit_task(
             return change(queue), queue
 
     result, queue = store.update(apply, background=background)
-    for run in queue.finished if spec.monitor else ():
-        monitors.announce(store, spec, run.outcome)
-    if queue.finished and logger().isEnabledFor(logging.INFO):
-        for run in queue.finished:
-            logger().info("task %r %s: %s", run.task, run.outcome, summarise(run.detail))
-    for problem, error in queue.problems:
-        level = logging.WARNING if problem.kind in _MILD else logging.ERROR
-        log_with_detail(level, str(problem), problem.detail, error)
+    # The next job is claimed by now, so nothing, not even a log handler, may get in its way.
+    with suppress(Exception):
+        for run in queue.finished if spec.monitor else ():
+            monitors.announce(store, spec, run.outcome)
+        if queue.finished and logger().isEnabledFor(logging.INFO):
+            for run in queue.finished:
+                logger().info("task %r %s: %s", run.task, run.outcome, summarise(run.detail))
+        for problem, error in queue.problems:
+            level = logging.WARNING if problem.kind in _MILD else logging.ERROR
+            log_with_detail(level, str(problem), problem.detail, error)
     return result
 
 

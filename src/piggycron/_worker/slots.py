@@ -77,11 +77,21 @@ def _take(queue: TaskQueue, schedules: list[ScheduleRow], rule: Rule) -> None:
             db.update(row, transitions.plan(row, read_rule(row.rule).next(slot, now), now))
     if isinstance(rule, Cron) and db.has_run_for(schedule.task, schedule.key, slot):
         return  # the clock has gone back
-    for job in earlier:  # a retry never delays the next slot
-        if job.key is None and job.failures:
-            queue.row.slot_failed = 1
-        queue.delete_job(job)
+    for job in earlier:
+        if job.state == JobState.WAITING:  # a retry never delays the next slot
+            queue.save_job(job, job._replace(state=JobState.FAILED))
+        elif job.state != JobState.FAILED:
+            queue.delete_job(job)
     queue.add_job(_job_of(schedule, slot, due))
+
+
+def supersede_failures(queue: TaskQueue, job: JobRow) -> None:
+    """A schedule's failed job stays until its next one starts."""
+    if queue.row.failed_jobs:
+        for earlier in queue.db.jobs_with_key(job.task, job.key):
+            if earlier.state == JobState.FAILED:
+                queue.delete_job(earlier)
+                queue.row.slot_failed |= job.key is None
 
 
 def _holds_schedule(job: JobRow) -> bool:

@@ -132,7 +132,7 @@ def _status(
     if task.rate_until > due:
         due, waiting_for = task.rate_until, Wait.RATE
     has_failed = (
-        row.retrying_job or (row.slot_failed and spec.rule) or not all(map(_resumes, killed))
+        row.retrying_jobs or (row.slot_failed and spec.rule) or not all(map(_resumes, killed))
     )
     current = [*(run.progress for run in running), *(job.progress for job in jobs if job)]
     return replace(

@@ -44,7 +44,9 @@ def tidy(site: Site, terms: Terms) -> None:
 
 
 def _delete_items(db: Tables, job: str) -> bool:
-    return db.delete_some_items(job, 200 if db.short_of_room else 10_000)
+    are_left = db.delete_some_items(job, 200 if db.short_of_room else 10_000)
+    db.note_spent_items(job, are_left=are_left)
+    return are_left
 
 
 def _prune_jobs(store: Store, task: str, terms: Terms) -> None:

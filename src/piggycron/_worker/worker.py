@@ -10,15 +10,17 @@ from typing import NamedTuple
 from .._model.rows import RunRow
 from .._model.spec import TaskSpec
 from .._model.states import Outcome
-from .._store import StoreError, release
+from .._model.transitions import Ending
+from .._store import release
 from . import monitors
-from .call import call
+from .call import Ended, call
 from .control import Control
 from .lanes import Lane, SharedCommits, exchange
 from .site import Site, run_locks
 from .terms import RunLost, Terms
 
 _TURN_SECONDS = 1.0
+_NEVER_CALLED = Ending(Outcome.STOPPED, "the store was in trouble before it began")
 
 
 class Turn(NamedTuple):
@@ -73,8 +75,7 @@ class Worker:
             lane.ended = call(self._site, control, claim)
             ending = lane.ended.ending
             is_stalled = ending.outcome == Outcome.STOPPED or not ending.began
-            is_lost = any(lock.lost for lock in lane.locks)
-            is_done = is_stalled or is_lost or terms.by_hand or terms.is_over()
+            is_done = is_stalled or terms.by_hand or terms.is_over()
             lane.wants_job = not is_done and time.monotonic() < ends
             terms.persist(lambda: commits.exchange(lane))
         has_expired = bool(lane.runs) and lane.runs[-1].outcome == Outcome.EXPIRED
@@ -90,13 +91,12 @@ class Worker:
             lane.wants_job = False
             try:
                 exchange([lane])
+                if claim := lane.claim:  # its commit had gone through, and nobody called it
+                    lane.ended = Ended(claim, claim.run, _NEVER_CALLED)
+                    exchange([lane])
             except RunLost:
                 pass
-            except (StoreError, MemoryError):
+            except Exception:
                 self._unrecorded.append((pid, lane))
                 continue
             release(lane.locks)
-
-    @property
-    def has_leftovers(self) -> bool:
-        return bool(self._unrecorded)

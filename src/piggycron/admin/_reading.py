@@ -180,10 +180,9 @@ class Reader:
 
     def _reason(self, status: TaskStatus, row: TaskRow) -> str:
         db = self._db
-        jobs = [*db.jobs_in(row.name, JobState.FAILED, 1), db.job(row.retrying_job or "")]
-        jobs += self._snapshot.running_jobs(row.name)
+        jobs = [*db.jobs_in(row.name, JobState.FAILED, 1), *self._snapshot.running_jobs(row.name)]
         run = browsing.latest_failure(db, row.name)
-        reasons = [*(job.error for job in jobs if job), run and run.detail, status.progress]
+        reasons = [*(job.error for job in jobs), run and run.detail, status.progress]
         return summarise(next(filter(None, reasons), "that run is no longer in the history"))
 
     def _page_of(self, parameter: str, rows: Sequence[Any], size: int = PAGE_SIZE) -> Listing:

@@ -99,7 +99,7 @@ class TaskWords(NamedTuple):
 
     def state(self) -> Phrase:
         status = self.status
-        is_retrying = self.row.retrying_job and not status.failed_jobs
+        is_retrying = self.row.retrying_jobs and not status.failed_jobs
         candidates = (
             (status.orphan, Phrase("not in the code", "bad" if status.stranded else "quiet")),
             (status.stuck, Phrase("stuck", "bad")),
@@ -138,7 +138,7 @@ class TaskWords(NamedTuple):
             jobs = count(status.failed_jobs, "failed job")
             yield Phrase(f"{jobs} to retry or dismiss: {self.reason}", "bad")
         elif status.failing:
-            lead = "It failed, and will be tried again" if self.row.retrying_job else "It failed"
+            lead = "It failed, and will be tried again" if self.row.retrying_jobs else "It failed"
             yield Phrase(f"{lead}: {self.reason}", "bad")
         if status.doubts:
             text = "of work in doubt: it may or may not have been done, so please check."
