@@ -85,7 +85,7 @@ DBOS.destroy()
 def ours_one_by_one(store):
     scheduler = Scheduler(store)
     job = scheduler.add(lambda n: n, name="job")
-    steps = lambda: [current_run().step("step", int, n) for n in range(500)] and None  # noqa: E731
+    steps = lambda: [current_run().step("step", nothing, n) for n in range(500)] and None  # noqa: E731
     long_job = scheduler.add(steps, name="long")
     scheduler.run_due()
     jobs = lambda: [job.schedule(kwargs={"n": n}) for n in range(500)]  # noqa: E731

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from ._worker.run import active_run
+from ._worker.current import active_run
 
 
 class RunLogHandler(logging.Handler):

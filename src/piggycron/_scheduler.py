@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import tzinfo
 from types import MappingProxyType
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from ._dispatch.dispatcher import NO_TIMER, Dispatcher
-from ._model.records import Problem, RunRecord, TaskStatus
 from ._model.spec import Options, TaskSpec, check_function, declare, declared_rule
 from ._model.text import PathLike, check_count, check_flag, check_name, suggest
 from ._model.zones import parse_zone
@@ -18,7 +17,9 @@ from ._store import Room, Store
 from ._system import hosts
 from ._task import Task
 from ._worker.site import Context, Site
-from ._worker.status import read_status
+
+if TYPE_CHECKING:
+    from ._model.records import Problem, RunRecord, TaskStatus
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -153,6 +154,8 @@ class Scheduler:
 
     def run_due(self) -> list[RunRecord]:
         """Run whatever is due, and wait for it. A task's error is recorded, not raised."""
+        from ._model.records import RunRecord
+
         terms = self.dispatcher.terms("run_due")
         runs = self.dispatcher.engine.run_due(terms, "run_due", is_awaited=True)
         return [RunRecord.of(run) for run in runs]
@@ -184,10 +187,14 @@ class Scheduler:
         self.dispatcher.gate.wake()
 
     def status(self) -> list[TaskStatus]:
+        from ._worker.status import read_status
+
         return read_status(self._site)
 
     def history(self, limit: int = 100) -> list[RunRecord]:
         """The finished runs of all tasks, newest first."""
+        from ._model.records import RunRecord
+
         check_count("limit", limit, least=0)
         with self._site.store.read() as db:
             return [RunRecord.of(row) for row in db.finished_runs(None, limit)]

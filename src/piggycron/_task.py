@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, tzinfo
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from ._dispatch.dispatcher import Dispatcher
 from ._model.durations import Duration
-from ._model.records import Job, Problem, RunRecord, Schedule, TaskStatus
-from ._model.requests import JobRequest, RequestChecker
 from ._model.rows import new_id
 from ._model.spec import TaskSpec, naming_task
 from ._model.states import JobState
 from ._model.text import check_count, check_name
 from ._store import KEPT_RUNS, StoreError
-from ._worker import orders
 from ._worker.queue import TaskQueue
 from ._worker.site import edit_task
-from ._worker.status import read_job, read_status
+
+if TYPE_CHECKING:
+    from ._model.records import Job, Problem, RunRecord, Schedule, TaskStatus
+    from ._model.requests import JobRequest, RequestChecker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,6 +42,8 @@ class Task(Generic[P, R]):
 
     @property
     def _checker(self) -> RequestChecker:
+        from ._model.requests import RequestChecker
+
         return RequestChecker(self._spec, self._site.zone)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -79,6 +81,8 @@ class Task(Generic[P, R]):
         return self._store(requests) if requests else []
 
     def _store(self, requests: list[JobRequest]) -> list[str]:
+        from ._worker import orders
+
         try:
             with self._site.store.write() as db, TaskQueue(db, self._spec) as queue:
                 keys, first_due_in = orders.schedule(queue, requests)
@@ -91,31 +95,45 @@ class Task(Generic[P, R]):
 
     def cancel(self, key: str) -> bool:
         """End a job or a stored schedule, and say if there was one. A run ends at a checkpoint."""
+        from ._worker import orders
+
         return self._order(functools.partial(orders.cancel, key=self._key(key)))
 
     def retry(self, key: str) -> bool:
         """Make a job that failed for good due again, and say if there was one."""
+        from ._worker import orders
+
         return self._order(functools.partial(orders.retry, key=self._key(key)))
 
     def run_now(self) -> None:
         """Have the task run next, even if it is paused. A half-done job is taken up."""
+        from ._worker import orders
+
         if reason := self._spec.why_not_runnable():
             raise TypeError(reason)
         self._order(orders.run_now)
 
     def doubts(self) -> list[Problem]:
         """Work that may or may not have been done, until it is dismissed. Oldest first."""
+        from ._model.records import Problem
+
         with self._site.store.read() as db:
             return [Problem.of(row) for row in db.doubts(self.name, 10**9)]
 
     def dismiss_doubts(self) -> int:
         """Say that the task's work in doubt has been checked. Returns how much there was."""
+        from ._worker import orders
+
         return self._order(orders.dismiss_doubts)
 
     def pause(self) -> None:
+        from ._worker import orders
+
         self._order(orders.pause)
 
     def resume(self) -> None:
+        from ._worker import orders
+
         self._order(orders.resume)
 
     def _order(self, change: Callable[[TaskQueue], T]) -> T:
@@ -126,21 +144,30 @@ class Task(Generic[P, R]):
         return result
 
     def status(self) -> TaskStatus:
+        from ._worker.status import read_status
+
         return read_status(self._site, self.name)[0]
 
     def history(self, limit: int = KEPT_RUNS) -> list[RunRecord]:
         """Finished runs, newest first."""
+        from ._model.records import RunRecord
+
         self._check_page(limit, 0)
         with self._site.store.read() as db:
             return [RunRecord.of(row) for row in db.finished_runs(self.name, limit)]
 
     def job(self, key: str) -> Job | None:
         """The job with this key, also once it has ended. Of a stored schedule, its latest."""
+        from ._model.records import Job
+        from ._worker.status import read_job
+
         row = read_job(self._site, self._spec, self._key(key))
         return row and Job.of(row)
 
     def jobs(self, *, failed: bool = False, limit: int = 100, offset: int = 0) -> list[Job]:
         """Jobs that are waiting, soonest first, or those that failed for good."""
+        from ._model.records import Job
+
         self._check_page(limit, offset)
         with self._site.store.read() as db:
             rows = db.jobs_in(
@@ -150,6 +177,8 @@ class Task(Generic[P, R]):
 
     def schedules(self, *, limit: int | None = None, offset: int = 0) -> list[Schedule]:
         """The stored schedules, soonest first."""
+        from ._model.records import Schedule
+
         self._check_page(limit := 10**9 if limit is None else limit, offset)
         with self._site.store.read() as db:
             rows = db.stored_schedules(self.name, limit, offset)

@@ -9,19 +9,20 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._store import Busy, Room
 from .._system import hosts, threads
 from .._worker import look as looking
 from .._worker import monitors
-from .._worker.run import active_run
+from .._worker.current import active_run
 from .._worker.site import Site
-from .._worker.terms import Terms
 from .engine import Engine
-from .markers import Marker
-from .threads import ThreadPool
 from .timer import Timer
+
+if TYPE_CHECKING:
+    from .._worker.terms import Terms
+    from .threads import ThreadPool
 
 NO_TIMER = (
     "a timer needs threads and a lasting process, which this server lacks. Tasks still run on "
@@ -51,6 +52,8 @@ class Dispatcher:
 
     @property
     def pool(self) -> ThreadPool:
+        from .threads import ThreadPool
+
         # uWSGI forks without running Python's fork hooks, so compare process ids.
         if self._pool is None or self._pool.pid != os.getpid():
             self._pool = ThreadPool(self.engine)
@@ -69,6 +72,8 @@ class Dispatcher:
         return self._is_enabled() and not self.site.is_under_test
 
     def terms(self, trigger: str, **more: Any) -> Terms:
+        from .._worker.terms import Terms
+
         return Terms(trigger, self.pool.stop_signal, **more)
 
     def poke(self, trigger: str, environ: Environ | None = None) -> Callable[[], None] | None:
@@ -153,7 +158,7 @@ class Dispatcher:
             deque(self.engine.run_due(terms, mode, is_awaited=False), maxlen=0)
 
     def _fork_if_needed(self, trigger: str, mode: str) -> None:
-        from .fork import detach
+        from .markers import Marker
 
         store, marker = self.site.store, None
         was_woken, self._wakes_seen = self.gate.wakes != self._wakes_seen, self.gate.wakes
@@ -173,6 +178,8 @@ class Dispatcher:
             monitors.flush(wait=True)
             if marker is not None:
                 marker.set(self.gate.opens_at - time.monotonic())
+
+        from .fork import detach
 
         detach(work, server_lasts=mode != "cgi")
 

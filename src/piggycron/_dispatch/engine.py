@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from .._model.rows import RunRow
 from .._model.spec import TaskSpec
@@ -14,14 +15,13 @@ from .._system import hosts
 from .._worker import look as looking
 from .._worker import monitors
 from .._worker.look import Look, OnFault, isolated
-from .._worker.problems import deliver
-from .._worker.site import Site, launch_lock, process_lock, report_lock, run_locks
-from .._worker.terms import Terms
-from .._worker.tidy import TIDY_LOCK, tidy
-from .._worker.worker import Turn, Worker
+from .._worker.site import TIDY_LOCK, Site, launch_lock, process_lock, report_lock, run_locks
 from .complaints import Complaints
 from .gate import Gate
-from .lanes import in_lanes
+
+if TYPE_CHECKING:
+    from .._worker.terms import Terms
+    from .._worker.worker import Turn, Worker
 
 STARVED = (
     "background work got no CPU for a while: this host seems to freeze the site between "
@@ -39,9 +39,14 @@ class Engine:
         """How another process can load this scheduler."""
         self.was_starved = False
         """Whether background threads have stood still for want of CPU, since the last look."""
-        self._worker = Worker(site)
         self._max_threads = max_threads
         self._prepared: set[str] = set()
+
+    @cached_property
+    def _worker(self) -> Worker:
+        from .._worker.worker import Worker
+
+        return Worker(self.site)
 
     def look(self, mode: str) -> Look:
         site = self.site
@@ -98,10 +103,14 @@ class Engine:
         return None
 
     def report_in_background(self, task: str) -> None:
+        from .._worker.problems import deliver
+
         with self.complaints.contained(task):
             deliver(self.site, task)
 
     def tidy_in_background(self, terms: Terms) -> None:
+        from .._worker.tidy import tidy
+
         with self.complaints.contained():
             tidy(self.site, terms)
 
@@ -150,6 +159,9 @@ class Engine:
 
     def finish(self, found: Look, terms: Terms, on_fault: OnFault | None = None) -> None:
         """Report and tidy. That comes last, so that a hook that blocks holds up no task."""
+        from .._worker.problems import deliver
+        from .._worker.tidy import tidy
+
         on_fault = on_fault or self.complaints.about_task
         monitors.flush(wait=False)
         for task in dict.fromkeys(found.to_report):
@@ -161,6 +173,8 @@ class Engine:
 
     def turn_here(self, spec: TaskSpec, terms: Terms, *, wait: bool) -> Turn | None:
         """A turn in as many lanes as the task and the host allow."""
+        from .lanes import in_lanes
+
         is_launched = spec.process and not self.site.is_under_test
         if is_launched and not wait:
             turns = [self._turn(spec, terms, wait=False) for _ in range(spec.concurrency)]

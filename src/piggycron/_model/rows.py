@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .states import ItemState, JobState, Outcome, ProblemKind, Wait
@@ -36,8 +35,9 @@ class SiteRow(NamedTuple):
     starved_at: float | None = None  # when background work last got no CPU
 
 
-@dataclass(slots=True)
 class TaskRow:
+    """Changed in place during a transaction. Not a dataclass, which is slow to import."""
+
     name: str
     # Orders
     paused: int = 0
@@ -61,6 +61,15 @@ class TaskRow:
     rate_until: float = 0.0
     declared_at: float = 0.0  # when a process that has the task in its code last said so
     untidy: int = 0  # about how many bytes have been left behind since the last tidying
+
+    def __init__(self, *columns: object, **changes: object) -> None:
+        self.__dict__.update(zip(TASK_COLUMNS, columns, strict=False), **changes)
+
+    def copy(self, **changes: object) -> TaskRow:
+        return TaskRow(**{**self.__dict__, **changes})
+
+
+TASK_COLUMNS = tuple(TaskRow.__annotations__)
 
 
 class ScheduleRow(NamedTuple):

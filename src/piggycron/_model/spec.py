@@ -173,6 +173,7 @@ def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _IS_GENERATOR = "is a generator, so calling it would not run it; wrap it in a loop"
 _FORGOT_AWAIT = "returned a coroutine, which has not run; await it"
 _IS_ASYNC = "is async, so calling it would not run it; wrap it in one that uses asyncio.run()"
@@ -181,6 +182,8 @@ _IS_ASYNC = "is async, so calling it would not run it; wrap it in one that uses 
 def check_function(what: str, func: object, *, may_be_async: bool = False) -> None:
     if not callable(func):
         raise TypeError(f"{what} must be a function, not {func!r:.80}; pass it without calling it")
+    if not getattr(getattr(func, "__code__", None), "co_flags", -1) & _NOT_PLAIN:
+        return  # the usual case, at a tenth of the cost; each step comes through here
     for form in (func, type(func).__call__):
         if inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form):
             raise TypeError(f"{what} {_IS_GENERATOR}")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from .rows import JobRow, RunRow, ScheduleRow
+from .rows import JobRow, RunRow, ScheduleRow, new_id
 from .schedules import Cron, Every, Rule
 from .spec import TaskSpec
 from .states import JobState, Outcome, Wait
@@ -120,6 +121,19 @@ def change_rule(schedule: ScheduleRow, rule: Rule, now: float) -> ScheduleRow:
     planned_at = min(schedule.planned_at, now)
     next_slot = rule.adopt(due_at(schedule, now), planned_at, now)
     return plan(schedule, next_slot, planned_at)._replace(rule=rule.text)
+
+
+def declared_schedule(
+    task: str, rule: Rule, declared: Sequence[ScheduleRow], now: float
+) -> ScheduleRow:
+    """The stored row of this rule, or else the row that it would get."""
+    for schedule in declared:
+        if schedule.rule == rule.text:
+            return schedule
+    if declared:
+        return change_rule(max(declared), rule, now)._replace(id=new_id())
+    first = rule.first(now)
+    return ScheduleRow(new_id(), task, None, rule.text, first, first, now)
 
 
 def due_at(schedule: ScheduleRow, now: float) -> float:

@@ -8,7 +8,6 @@ For that time a moved job leaves a stub, so that an old worker's `cancel` has so
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._model.rows import JobRow, RunRow, ScheduleRow, SiteRow, TaskRow, new_id
@@ -93,7 +92,7 @@ class _TaskMover:
         self._db, self._old, self._leaves_stubs = db, old, leaves_stubs
         found = db.task(old.name)
         self._saved = found or TaskRow(old.name, resumed_at=db.now, declared_at=db.now)
-        self._row = replace(self._saved)
+        self._row = self._saved.copy()
         if found is None:
             db.add_task(self._saved)
 

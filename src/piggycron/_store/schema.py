@@ -80,4 +80,5 @@ def create_tables(connection: Connection) -> None:
         if table == "site":  # wait for writers here, since making an index would deadlock with them
             connection.execute(f"SELECT 1 FROM {name} {connection.site_lock}")
         for index, on in indexes.items():
-            connection.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {name} ({on})")
+            only = "WHERE state = 'waiting'" if index.endswith("by_priority") else ""
+            connection.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {name} ({on}) {only}")

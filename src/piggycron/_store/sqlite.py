@@ -152,9 +152,11 @@ class SQLite(Connection):
         return True
 
     def _connect(self, exists: bool) -> None:
-        if exists and not os.path.exists(self._path):
+        try:
+            identity = os.getpid(), os.stat(self._path).st_ino if exists else None
+        except FileNotFoundError:
             make_file(self._path)
-        identity = os.getpid(), os.stat(self._path).st_ino if exists else None
+            identity = os.getpid(), os.stat(self._path).st_ino
         if identity == self._opened_as:
             return
         self.close()

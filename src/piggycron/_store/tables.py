@@ -11,7 +11,16 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from .._model.rows import ItemRow, JobRow, ProblemRow, RunRow, ScheduleRow, SiteRow, TaskRow
+from .._model.rows import (
+    TASK_COLUMNS,
+    ItemRow,
+    JobRow,
+    ProblemRow,
+    RunRow,
+    ScheduleRow,
+    SiteRow,
+    TaskRow,
+)
 from .._model.states import ItemState, JobState, Outcome, Wait
 from .connection import Connection, placeholders
 
@@ -32,7 +41,7 @@ _HOMES: dict[type, tuple[str, int]] = {
     ProblemRow: ("piggycron_v2_problems", 1),
     ItemRow: ("piggycron_progress", 2),
 }
-_task_values = attrgetter(*TaskRow.__match_args__)
+_task_values = attrgetter(*TASK_COLUMNS)
 _STATES = {state.value: state for state in JobState}
 _WAITS = {wait.value: wait for wait in Wait}
 _STATE_AT = JobRow._fields.index("state")
@@ -68,9 +77,13 @@ class TaskView(NamedTuple):
     running: Sequence[RunRow] = ()
 
 
+def _columns(kind: Any) -> tuple[str, ...]:
+    return TASK_COLUMNS if kind is TaskRow else tuple(kind._fields)
+
+
 @functools.cache
 def _into(kind: Any, count: int) -> str:
-    columns = ", ".join(f'"{name}"' for name in kind.__match_args__[:count])
+    columns = ", ".join(f'"{name}"' for name in _columns(kind)[:count])
     return f"{_HOMES[kind][0]} ({columns})"
 
 
@@ -81,12 +94,12 @@ def _insert_sql(kind: Any, count: int) -> str:
 
 @functools.cache
 def _identity_sql(kind: Any) -> str:
-    return " AND ".join(f"{name} = ?" for name in kind.__match_args__[: _HOMES[kind][1]])
+    return " AND ".join(f"{name} = ?" for name in _columns(kind)[: _HOMES[kind][1]])
 
 
 @functools.cache
 def _update_sql(kind: Any, places: tuple[int, ...]) -> str:
-    changes = ", ".join(f'"{kind.__match_args__[place]}" = ?' for place in places)
+    changes = ", ".join(f'"{_columns(kind)[place]}" = ?' for place in places)
     return f"UPDATE {_HOMES[kind][0]} SET {changes} WHERE {_identity_sql(kind)}"
 
 

@@ -16,7 +16,6 @@ from .._model.states import ProblemKind
 from .._model.text import count
 from .._store import Tables, TaskView
 from .rates import is_pending
-from .slots import declared_schedule
 
 _OVERDUE_AFTER = 15 * 60
 _STUCK_WITHOUT_TIMEOUT = 3600
@@ -41,7 +40,7 @@ class Assessment:
         self._db, self._now = db, db.now
         self.is_planned, self.declared_due = True, math.inf
         if spec.rule is not None:
-            schedule = declared_schedule(spec.name, spec.rule, view.declared, db.now)
+            schedule = transitions.declared_schedule(spec.name, spec.rule, view.declared, db.now)
             self.is_planned = schedule in view.declared
             self.declared_due = transitions.due_at(schedule, db.now)
         self.rate_until = 0.0

@@ -17,8 +17,9 @@ from .._model.transitions import Ending
 from .._system.testruns import TestedRun, tested_run
 from .claims import Claim
 from .control import Control, Stop
+from .current import active_run
 from .errors import as_text, describe_error, ends_process, is_clean_exit
-from .run import Run, RunParts, active_run
+from .run import Run, RunParts
 from .site import Site
 
 _LONGEST_SUMMARY = 1000

@@ -5,20 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._model.rows import RunRow, TaskRow
 from .._model.spec import TaskSpec
 from .._model.states import ProblemKind
 from .._store import Store, Tables, TaskView
-from . import claims, slots
 from .assess import ABANDONED_AFTER, Assessment, Trouble
-from .queue import REMINDER_PERIOD, UNTIDY_LIMIT, Reported, TaskQueue, read_reported
+from .queue import REMINDER_PERIOD, TIDY_EVERY, UNTIDY_LIMIT, Reported, TaskQueue, read_reported
 from .site import Site, edit_task, report_lock, run_locks, task_lock
-from .terms import Terms
-from .tidy import TIDY_EVERY
+
+if TYPE_CHECKING:
+    from .terms import Terms
 
 _NOTE_LOOK_EVERY = 60
 _REPORTS_OF_FAILURE = [ProblemKind.FAILED, ProblemKind.INTERRUPTED, ProblemKind.EXPIRED]
@@ -40,27 +39,26 @@ class Due(NamedTuple):
         return self.job_due <= min(terms.jobs_by, now) or self.slot_due <= min(terms.slots_by, now)
 
 
-@dataclass
 class Look:
-    now: float
-    due: list[Due] = field(default_factory=list)
-    """Earliest first."""
-    next_due: float = math.inf
-    is_held_up: bool = False
-    """Whether something is due that has to wait for a run to end."""
-    stuck: set[str] = field(default_factory=set)
-    to_report: list[str] = field(default_factory=list)
-    """Tasks with problems that `on_problem` has not heard of."""
-    is_untidy: bool = False
-    # What has to be written before any of the above can be relied on.
-    is_unnoted: bool = False
-    clock_is_off: bool = False
-    unplanned: list[TaskSpec] = field(default_factory=list)
-    unreported: list[TaskSpec] = field(default_factory=list)
-    orphans: list[str] = field(default_factory=list)
-    """Those that have work."""
-    undeclared: list[str] = field(default_factory=list)
-    running: list[RunRow] = field(default_factory=list)
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self.due: list[Due] = []
+        """Earliest first."""
+        self.next_due = math.inf
+        self.is_held_up = False
+        """Whether something is due that has to wait for a run to end."""
+        self.stuck: set[str] = set()
+        self.to_report: list[str] = []
+        """Tasks with problems that `on_problem` has not heard of."""
+        self.is_untidy = False
+        # What has to be seen to before any of the above can be relied on.
+        self.is_unnoted = self.clock_is_off = False
+        self.unplanned: list[TaskSpec] = []
+        self.unreported: list[TaskSpec] = []
+        self.orphans: list[str] = []
+        """Those that have work."""
+        self.undeclared: list[str] = []
+        self.running: list[RunRow] = []
 
     def due_under(self, terms: Terms) -> list[TaskSpec]:
         return [due.spec for due in self.due if due.is_under(terms, self.now)]
@@ -153,12 +151,16 @@ def _repair(site: Site, found: Look, on_fault: OnFault, mode: str) -> bool:
 
 
 def note_look(db: Tables, found: Look, mode: str) -> None:
+    from . import slots
+
     slots.follow_clock(db)
     db.note_declared(found.undeclared)
     db.update_site(looked_at=db.now, look_mode=mode)
 
 
 def _plan(db: Tables, specs: list[TaskSpec], on_fault: OnFault) -> None:
+    from . import slots
+
     for spec in specs:
         try:
             with TaskQueue(db, spec) as queue:
@@ -175,6 +177,8 @@ def _report(queue: TaskQueue) -> None:
 
 def recover_if_dead(store: Store, spec: TaskSpec, run: RunRow) -> bool:
     """Settle a run that was seen unfinished, if its lock is free. Says whether it was."""
+    from . import claims
+
     with store.locks(task_lock(run.task, run.lock)) as free:
         if free:
             edit_task(store, spec, lambda queue: claims.recover(queue, run.lock))

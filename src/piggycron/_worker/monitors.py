@@ -7,7 +7,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from urllib.parse import urlsplit
 
 from .._model.spec import TaskSpec
 from .._model.states import FAILURES, Outcome
@@ -25,6 +24,8 @@ class _Outbox:
     """One URL's pings, which go in order."""
 
     def __init__(self, url: str) -> None:
+        from urllib.parse import urlsplit
+
         self.paths: deque[str] = deque(maxlen=_LONGEST_BACKLOG)
         self.is_sending = False
         self._url = urlsplit(url)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import copy
-import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from .._model.records import Problem
 from .._model.rows import JobRow, ProblemRow, RunRow, ScheduleRow, TaskRow, new_id
 from .._model.spec import TaskSpec
 from .._model.states import JobState, ProblemKind
 from .._model.text import storable
 from .._store import Tables
 
+if TYPE_CHECKING:
+    from .._model.records import Problem
+
 LONGEST_DETAIL = 8000
 REMINDER_PERIOD = 6 * 3600
+TIDY_EVERY = 3600
 UNTIDY_LIMIT = 1_000_000
 _CALLS_PER_PERIOD = 3
 _TRIES_PER_CALL = 5
@@ -33,8 +34,10 @@ class Reported(NamedTuple):
 
 
 def read_reported(row: TaskRow) -> dict[str, Reported]:
+    from json import loads
+
     with suppress(ValueError, TypeError, AttributeError):
-        return {kind: Reported(*entry) for kind, entry in json.loads(row.reported).items()}
+        return {kind: Reported(*entry) for kind, entry in loads(row.reported).items()}
     return {}
 
 
@@ -44,7 +47,7 @@ class TaskQueue:
         self.spec = spec
         self.now = db.now
         self._stored = db.task(spec.name)
-        self.row = copy.copy(self._stored) or TaskRow(spec.name, resumed_at=db.now)
+        self.row = self._stored.copy() if self._stored else TaskRow(spec.name, resumed_at=db.now)
         self.finished: list[RunRow] = []
         self.problems: list[tuple[Problem, BaseException | None]] = []
         self.alerted = False
@@ -136,6 +139,10 @@ class TaskQueue:
         error: BaseException | None = None,
     ) -> None:
         """Every problem is logged. The hook hears of a lasting or flapping one only so often."""
+        from json import dumps
+
+        from .._model.records import Problem
+
         detail = storable(detail, LONGEST_DETAIL + 100)
         self.problems.append((Problem(self.row.name, str(kind), key, detail), error))
         reported = read_reported(self.row)
@@ -151,4 +158,4 @@ class TaskQueue:
             self.row.doubts += needs_person
             self.alerted = True
             calls += 1
-        self.row.reported = json.dumps({**reported, kind: Reported(since, calls, self.now)})
+        self.row.reported = dumps({**reported, kind: Reported(since, calls, self.now)})

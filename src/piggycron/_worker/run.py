@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from contextvars import ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
@@ -22,18 +21,6 @@ if TYPE_CHECKING:
     from .progress import Progress
 
 Item = TypeVar("Item")
-
-active_run: ContextVar[Run | None] = ContextVar("piggycron_run", default=None)
-
-
-def current_run() -> Run:
-    """The run in progress. Only a task that the scheduler called has one."""
-    if (run := active_run.get()) is None:
-        raise RuntimeError(
-            "current_run() works only in the thread of a task that the scheduler is running; "
-            "use task.schedule(), or piggycron.testing.sandbox in tests"
-        )
-    return run
 
 
 class RunParts:

@@ -7,10 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import tzinfo
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._model.records import Problem
-from .._model.requests import JobRequest
 from .._model.spec import TaskSpec
 from .._model.states import ProblemKind
 from .._model.text import summarise
@@ -20,9 +18,15 @@ from .._system.testruns import is_testing, test_run
 from . import monitors
 from .queue import TaskQueue
 
+if TYPE_CHECKING:
+    from .._model.records import Problem
+    from .._model.requests import JobRequest
+
 T = TypeVar("T")
 
 Context = Callable[[], AbstractContextManager[object]]
+
+TIDY_LOCK = "tidy"
 
 _MILD = (ProblemKind.OVERDUE, ProblemKind.EXPIRED)
 

@@ -7,7 +7,6 @@ other's plans, and never take the same slot.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from .._model import transitions
@@ -22,25 +21,12 @@ _SLOTS_AT_ONCE = 1000
 _UNREADABLE_PAUSE = 3600
 
 
-def declared_schedule(
-    task: str, rule: Rule, declared: Sequence[ScheduleRow], now: float
-) -> ScheduleRow:
-    """The stored row of this rule, or else the row that it would get."""
-    for schedule in declared:
-        if schedule.rule == rule.text:
-            return schedule
-    if declared:
-        return transitions.change_rule(max(declared), rule, now)._replace(id=new_id())
-    first = rule.first(now)
-    return ScheduleRow(new_id(), task, None, rule.text, first, first, now)
-
-
 def plan(queue: TaskQueue) -> list[ScheduleRow]:
     """Store the declared rule if it is new. Gives all declared rows, with ours first."""
     if queue.spec.rule is None:
         return []
     declared = sorted(queue.db.schedules_with_key(queue.row.name, None), reverse=True)
-    ours = declared_schedule(queue.row.name, queue.spec.rule, declared, queue.now)
+    ours = transitions.declared_schedule(queue.row.name, queue.spec.rule, declared, queue.now)
     if ours not in declared:
         queue.db.insert(ours)
         while len(declared) >= _KEPT_RULES:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from .._store import Store, Tables
-from .queue import UNTIDY_LIMIT
-from .site import Site
+from .queue import TIDY_EVERY, UNTIDY_LIMIT
+from .site import TIDY_LOCK, Site
 from .terms import Terms
-
-TIDY_EVERY = 3600
-TIDY_LOCK = "tidy"
 
 KEPT_JOBS = 10_000
 KEPT_SECONDS = 7 * 86400
@@ -75,7 +71,7 @@ def _change_some(db: Tables, change: Callable[[Tables, list[str]], None], ids: l
 
 def _note_tidy(db: Tables, task: str) -> None:
     if row := db.task(task):
-        db.update_task(row, replace(row, untidy=0))
+        db.update_task(row, row.copy(untidy=0))
 
 
 def _finish(db: Tables, has_hook: bool) -> None:

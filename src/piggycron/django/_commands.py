@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._model.text import suggest
-from .._worker.run import active_run
+from .._worker.current import active_run
 
 _LONGEST_LINE = 10_000
 

@@ -16,9 +16,9 @@ from .._model.spec import NO_RETRY
 from .._model.states import JobState, Outcome
 from .._model.transitions import Ending
 from .._worker.control import Stop
+from .._worker.current import current_run
 from .._worker.errors import describe_error, is_clean_exit
 from .._worker.queue import TaskQueue
-from .._worker.run import current_run
 from ._apis import TASK_OPTIONS, api_of
 from ._results import as_json, failed_runs, to_result
 

@@ -12,19 +12,20 @@ from .._model.spec import check_function
 from .._model.text import PathLike, absolute_path, check_flag
 from .._system.log import logger
 from .._system.testruns import PRETENDED, is_pretending
-from .._worker.run import Run, active_run
-from ._arrivals import Memory
-from ._dispose import OnFile
+from .._worker.current import active_run
 from ._globs import check_globs, compile_exclude, compile_patterns
 from ._places import check_directory, check_trash, holds
-from ._record import Record
-from ._result import CleanupResult
 from ._rules import Rules
 from ._sizes import parse_size
-from ._sweep import Sweep
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+    from .._worker.run import Run
+    from ._arrivals import Memory
+    from ._dispose import OnFile
+    from ._result import CleanupResult
+    from ._sweep import Sweep
 
 __all__ = ["Cleanup", "delete_old_files", "holds"]
 
@@ -85,6 +86,8 @@ class Cleanup:
         self._rules = rules
 
     def __call__(self) -> CleanupResult:
+        from ._result import CleanupResult
+
         if is_pretending(self._rules.root):
             return CleanupResult(dry_run=True, note=PRETENDED, is_final=True)
         if (run := active_run.get()) is None:
@@ -115,6 +118,8 @@ class Cleanup:
 
     def _sweep_in(self, run: Run) -> CleanupResult:
         """Each leg is a step, so a sweep that is stopped or killed goes on where it was."""
+        from ._record import Record
+
         # What was saved under other rules has another name, and so counts for nothing.
         step = f"sweep {self._rules.root} {self._rules.fingerprint()}"
         with (
@@ -127,6 +132,8 @@ class Cleanup:
         return sweep.result
 
     def _begin(self, memory: Memory | None, on_file: OnFile) -> Sweep:
+        from ._sweep import Sweep
+
         _check_places(self._rules)  # a symlink may point elsewhere by now
         return Sweep(self._rules, memory, on_file)
 
