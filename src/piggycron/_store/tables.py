@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, ne
 from typing import Any, NamedTuple, TypeVar
 
 from .._model.rows import (
@@ -27,6 +28,7 @@ from .connection import Connection, placeholders
 Row = TypeVar("Row", JobRow, RunRow, ScheduleRow, ProblemRow, ItemRow, SiteRow)
 
 KEPT_RUNS = 100
+_PRUNED_TOGETHER = 50
 _PRIORITIES_BY_INDEX = 10
 _SITE = ""
 """In place of a task's name, for the memos of the whole site."""
@@ -82,14 +84,14 @@ def _columns(kind: Any) -> tuple[str, ...]:
 
 
 @functools.cache
-def _into(kind: Any, count: int) -> str:
-    columns = ", ".join(f'"{name}"' for name in _columns(kind)[:count])
+def _into(kind: Any, length: int) -> str:
+    columns = ", ".join(f'"{name}"' for name in _columns(kind)[:length])
     return f"{_HOMES[kind][0]} ({columns})"
 
 
 @functools.cache
-def _insert_sql(kind: Any, count: int) -> str:
-    return placeholders(_into(kind, count))
+def _insert_sql(kind: Any, length: int) -> str:
+    return placeholders(_into(kind, length))
 
 
 @functools.cache
@@ -141,7 +143,7 @@ class Tables:
         self._update(type(old), old, new)
 
     def _update(self, kind: type, old: Sequence[object], new: Sequence[object]) -> None:
-        if places := tuple([at for at, value in enumerate(new) if value != old[at]]):
+        if places := tuple(compress(count(), map(ne, old, new))):
             values = [new[place] for place in places]
             self.execute(_update_sql(kind, places), (*values, *old[: _HOMES[kind][1]]))
 
@@ -369,6 +371,7 @@ class Tables:
         """The latest runs of one task, or of all, newest first."""
         only = () if task is None else (task,)
         order = "AND task = ? ORDER BY" if only else "ORDER BY started_at DESC,"
+        limit = min(limit, KEPT_RUNS) if only else limit
         return self._runs(f"WHERE outcome <> 'running' {order} number DESC LIMIT ?", *only, limit)
 
     def has_run_for(self, task: str, key: str | None, slot: float) -> bool:
@@ -381,8 +384,13 @@ class Tables:
         self.execute(sql, (log, task, number))
 
     def prune_runs(self, task: str, latest: int, added: int) -> None:
-        """On a full disk each new run takes the place of an old one."""
+        """In batches, which is cheaper. On a full disk each run takes the place of an old one."""
         through = latest - KEPT_RUNS
+        if (
+            latest // _PRUNED_TOGETHER == (latest - added) // _PRUNED_TOGETHER
+            and not self.short_of_room
+        ):
+            return
         if self.short_of_room:
             sql = "SELECT number FROM piggycron_v2_runs WHERE task = ? ORDER BY number LIMIT ?"
             oldest = [number for (number,) in self.execute(sql, (task, added))]

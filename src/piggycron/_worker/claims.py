@@ -133,7 +133,8 @@ def settle(queue: TaskQueue, job: JobRow, run: RunRow, ending: Ending) -> None:
         ending = _note_doubt(queue, job, ending)
     if queue.db.short_of_room:
         ending = ending._replace(detail=storable(ending.detail, 300), log=None, result=None)
-    ending = ending._replace(detail=storable(ending.detail, LONGEST_DETAIL))
+    if ending.detail:
+        ending = ending._replace(detail=storable(ending.detail, LONGEST_DETAIL))
     record(queue, run, ending)
     schedule = queue.schedule_of(job)
     next_slot = transitions.due_at(schedule, queue.now) if schedule else None
