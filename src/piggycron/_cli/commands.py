@@ -19,6 +19,7 @@ from .._model.records import RunRecord
 from .._model.states import FAILURES
 from .._scheduler import Scheduler
 from .._store import StoreError
+from .._system.signals import STOP_SIGNALS, die_after
 from .._task import Task
 from . import jobs, terminal
 from .base import (
@@ -35,7 +36,12 @@ from .cleanup import cleanup, preview_task
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        # On Windows click would expand a pattern such as "*.tmp" in the working folder.
+        return super().main(*args, **options, windows_expand_args=False)
+
     def invoke(self, ctx: click.Context) -> Any:
+        terminal.tolerate_any_text()
         try:
             return super().invoke(ctx)
         except click.NoSuchOption as error:
@@ -157,9 +163,9 @@ def _stopped_by_signals(scheduler: Scheduler) -> Iterator[threading.Event]:
 
     def on_signal(*_: object) -> None:
         stop.set()
-        signal.alarm(int(SHUTDOWN_WAIT) + 2)
+        die_after(int(SHUTDOWN_WAIT) + 2)
 
-    handlers = {sign: signal.signal(sign, on_signal) for sign in (signal.SIGTERM, signal.SIGINT)}
+    handlers = {sign: signal.signal(sign, on_signal) for sign in STOP_SIGNALS}
     try:
         yield stop
     finally:
@@ -190,7 +196,7 @@ def resume(task: str | None) -> None:
 @main.command()
 @as_json
 def doctor(as_json: bool) -> None:
-    """Check the store, its locks, and that the site looks for work."""
+    """Check the store, its locks, and that the site checks for due work."""
     from .._doctor import examine
 
     findings = list(examine(load_site()))

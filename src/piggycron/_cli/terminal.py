@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -21,6 +23,12 @@ _COLOURS = {
     **dict.fromkeys(("paused", "stopped", "deferred", "expired", "orphan", "warning"), "yellow"),
     **dict.fromkeys(("ok", "running"), "green"),
 }
+
+
+def tolerate_any_text() -> None:
+    """Output may have a narrow encoding, as it does on Windows when it is redirected."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def echo_json(value: object) -> None:

@@ -7,6 +7,8 @@ import time
 import zlib
 from contextlib import suppress
 
+from .._system import disks
+
 
 class Marker:
     """An empty file in the temporary folder, whose modification time is the time to recall."""
@@ -14,7 +16,7 @@ class Marker:
     def __init__(self, topic: str) -> None:
         import tempfile
 
-        self._user = os.getuid() if hasattr(os, "getuid") else 0
+        self._user = disks.user()
         self._path = ""
         with suppress(OSError):
             name = f"piggycron-{self._user}-{zlib.crc32(os.fsencode(topic)):08x}"
@@ -31,5 +33,4 @@ class Marker:
         with suppress(OSError):
             with suppress(FileExistsError):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-            until = time.time() + seconds
-            os.utime(self._path, (until, until), follow_symlinks=False)
+            disks.set_time(self._path, time.time() + seconds)

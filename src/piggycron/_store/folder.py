@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 from contextlib import suppress
+
+from .._system.disks import hand_over
 
 DATABASE_FILE = "piggycron.sqlite3"
 
@@ -33,11 +34,11 @@ def lock_path(folder: str, name: str) -> str:
 
 
 def make_folder(path: str, mode: int = 0o700) -> None:
-    if not os.path.lexists(path):
+    if not os.path.lexists(path) and path != os.path.dirname(path):  # a drive may be missing
         make_folder(os.path.dirname(path), 0o777)
         with suppress(FileExistsError):
             os.mkdir(path, mode)
-            _hand_over(path)
+            hand_over(path)
 
 
 def make_file(path: str, text: str = "", mode: int = 0o600) -> None:
@@ -45,7 +46,7 @@ def make_file(path: str, text: str = "", mode: int = 0o600) -> None:
         return os.open(path, flags, mode)
 
     with suppress(FileExistsError), open(path, "xb", buffering=0, opener=create) as file:
-        _hand_over(path)
+        hand_over(path)
         file.write(text.encode())
 
 
@@ -57,15 +58,3 @@ def add_guards(folder: str) -> None:
             if os.path.exists(path) and not os.path.getsize(path):  # the disk was full
                 os.unlink(path)
             make_file(path, text, os.stat(folder).st_mode & 0o644)  # as readable as its folder
-
-
-def _hand_over(path: str) -> None:
-    """What root's command line makes belongs to whoever could have made it in its place."""
-    if not hasattr(os, "geteuid") or os.geteuid() != 0:
-        return
-    parent = os.stat(os.path.dirname(path))
-    with suppress(PermissionError):  # as on a network disk that does not trust root
-        os.chown(path, parent.st_uid, parent.st_gid, follow_symlinks=False)
-        if parent.st_uid == 0 and parent.st_gid != 0 and parent.st_mode & stat.S_IWGRP:
-            mode = stat.S_IMODE(os.lstat(path).st_mode)
-            os.chmod(path, mode | (mode & stat.S_IRWXU) >> 3)

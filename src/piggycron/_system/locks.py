@@ -13,22 +13,26 @@ from collections.abc import Callable
 from contextlib import suppress
 
 if sys.platform == "win32":
+    import ctypes
     import msvcrt
 
-    # Windows keeps readers out of a locked range, so the range lies far past the file's end.
-    _LOCKED_BYTE = 1 << 30
+    # msvcrt.locking would be shorter, but under Wine its errors do not say what went wrong.
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _HELD_BY_ANOTHER = 33
+
+    def _locked_byte(descriptor: int) -> tuple[object, ...]:
+        """Windows keeps readers out of a locked range, so ours lies far past the file's end."""
+        return ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), 1 << 30, 0, 1, 0
 
     def _lock(descriptor: int) -> bool:
-        os.lseek(descriptor, _LOCKED_BYTE, os.SEEK_SET)
-        try:
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
-            return False
-        return True
+        if _kernel.LockFile(*_locked_byte(descriptor)):
+            return True
+        if (code := ctypes.get_last_error()) != _HELD_BY_ANOTHER:
+            raise ctypes.WinError(code)
+        return False
 
     def _unlock(descriptor: int) -> None:
-        os.lseek(descriptor, _LOCKED_BYTE, os.SEEK_SET)
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+        _kernel.UnlockFile(*_locked_byte(descriptor))
 
     _close = os.close
 else:
