@@ -1,11 +1,15 @@
-"""`process=True`. The tests on real servers are in test_hosts.py."""
+"""`process=True`. More is in portable/, and the tests on real servers are in test_hosts.py."""
 
 import os
 import runpy
+import signal
 import subprocess
+import threading
 
 import pytest
 from support import is_alive, lines, outcomes, poke, python, wait_for
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
 from piggycron import Scheduler
 
@@ -40,14 +44,21 @@ def polite():
 @scheduler.task(process=True)
 def dies():
     os.kill(os.getpid(), 9)
+
+@scheduler.task(process=True)
+def waits():
+    (HERE / "pids").write_text(f"{{os.getppid()}}\\n")
+    while not (HERE / "go").exists():
+        current_run().checkpoint()
+        time.sleep(0.01)
 """
 
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    def load(store=str(tmp_path / "store")):
+    def load(store=str(tmp_path / "store"), more=""):
         monkeypatch.syspath_prepend(tmp_path)
-        (tmp_path / "heavy.py").write_text(TASKS.format(store=store))
+        (tmp_path / "heavy.py").write_text(TASKS.format(store=store) + more)
         return runpy.run_path(tmp_path / "heavy.py")["scheduler"]
 
     return load
@@ -104,7 +115,8 @@ def test_a_host_that_refuses_processes_gives_a_reported_failure(folder):
     folder.chmod(0o777)
     code = """
         import os, resource, sys
-        import concurrent.futures.thread, hashlib, piggycron._dispatch.process, piggycron._store.sqlite
+        import concurrent.futures.thread, hashlib, piggycron._dispatch.process
+        import piggycron._store.sqlite
         scheduler = piggycron.Scheduler(sys.argv[1] + "/store", import_name="site")
         scheduler.add(print, every="1h", process=True)
         if os.geteuid() == 0:
@@ -147,3 +159,72 @@ def test_a_flask_factorys_context_reaches_the_process_or_the_fix_is_named(
     )
     code = "import wsgi; print(wsgi.factory.scheduler.run_due()[0].summary)"
     assert result in python(code, cwd=tmp_path).stdout
+
+
+def test_a_worker_that_fails_before_its_first_run_is_a_reported_failure(load):
+    more = f"""
+if os.getpid() != {os.getpid()}:
+    scheduler.dispatcher.site.store.try_locks = lambda *names: 1 / 0
+"""
+    scheduler = load(more=more)
+    scheduler.tasks["where"].schedule(kwargs={"n": 1})
+    [run] = scheduler.run_due()
+    assert run.summary.endswith("could not start: ZeroDivisionError: division by zero")
+
+
+def test_a_site_that_ignores_sigchld_still_has_a_death_recorded(load, request):
+    request.addfinalizer(lambda: signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+    scheduler = load(more="import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)")
+    scheduler.tasks["dies"].schedule()
+    assert [run.outcome for run in scheduler.run_due()] == ["interrupted"]
+
+
+def test_sigterm_stops_the_run_at_a_checkpoint(load, tmp_path):
+    scheduler = load()
+    scheduler.tasks["waits"].schedule()
+    poke(scheduler)
+    os.kill(int(wait_for(lambda: lines(tmp_path / "pids"))[0]), signal.SIGTERM)
+    assert wait_for(lambda: outcomes(scheduler.tasks["waits"])) == ["stopped"]
+
+
+def test_a_run_that_has_lost_its_watcher_is_still_recorded_truly(load, tmp_path):
+    scheduler = load()
+    scheduler.tasks["waits"].schedule()
+    poke(scheduler)
+    os.kill(int(wait_for(lambda: lines(tmp_path / "pids"))[0]), signal.SIGKILL)
+    (tmp_path / "go").touch()
+    assert wait_for(lambda: outcomes(scheduler.tasks["waits"])) == ["ok"]
+
+
+def test_processes_side_by_side_keep_their_logs_apart_on_every_store(load, store):
+    more = """
+@scheduler.task(process=True, concurrency=2)
+def pair(me, other):
+    print(me)
+    (HERE / me).touch()
+    while not (HERE / other).exists():
+        time.sleep(0.01)
+    current_run().log(me)
+"""
+    scheduler = load(store, more)
+    jobs = ({"key": me, "kwargs": {"me": me, "other": other}} for me, other in ("ab", "ba"))
+    scheduler.tasks["pair"].schedule_many(jobs)
+    assert {run.key: run.log for run in scheduler.run_due()} == {"a": "a\na\n", "b": "b\nb\n"}
+
+
+@pytest.mark.parametrize(
+    ("body", "last"), [("pass", "/m"), ("1 / 0", "/m/fail"), ("time.sleep(60)", "/m/fail")]
+)
+def test_a_monitor_hears_of_the_start_and_of_the_end(load, request, body, last):
+    paths = []
+    monitor = Request.application(lambda request: paths.append(request.path) or Response())
+    server = make_server("127.0.0.1", 0, monitor)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    request.addfinalizer(server.shutdown)
+    more = f"""
+@scheduler.task(process=True, every="1h", timeout="1s", monitor="http://127.0.0.1:{server.port}/m")
+def watched():
+    {body}
+"""
+    load(more=more).run_due()
+    assert paths == ["/m/start", last]

@@ -4,37 +4,37 @@ from __future__ import annotations
 
 import json
 import math
-import os
-import signal
-import subprocess
-import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from enum import StrEnum
 from typing import Any
 
+from .._model.rows import RunRow
 from .._model.spec import TaskSpec
-from .._system import processes
-from .._system.pipes import read_tail
+from .._model.states import Outcome
+from .._system import pipes
+from .._system.children import Detached
 from .._worker.call import CannotStart
 from .._worker.look import is_due, is_free
-from .._worker.site import Site, launch_lock, run_locks
+from .._worker.site import Site, launch_lock, process_lock, run_locks
 from .._worker.terms import Terms
 from .._worker.worker import Turn, Worker
 
-READY = b"\x00piggycron ready\x00"
 _START_LIMIT = 60.0
+_KEPT_ERRORS = 4000
+_REPORT = b"\x00piggycron "
 
-# The first process exits at once, so its child is nobody's zombie and outlives any worker.
-_BOOTSTRAP = """\
-import os, sys
-if os.fork(): os._exit(0)
-os.nice(19)
-import json
-order = json.load(sys.stdin)
-sys.path[:] = order["path"]
-from piggycron._child import main
-main(order)
-"""
+
+class Report(StrEnum):
+    """What the process tells its launcher, on the pipe that has its errors until it is ready."""
+
+    READY = "ready"
+    RUNS = "runs"
+    ENDED = "ended"  # with whether a kill may have left jobs undone
+
+    def line(self, value: object = None) -> bytes:
+        return b"\n%s%s\n" % (_REPORT, json.dumps([self, value]).encode())
 
 
 def context_names(site: Site) -> list[str]:
@@ -46,37 +46,37 @@ def context_names(site: Site) -> list[str]:
 def launch(
     site: Site, worker: Worker, origin: dict[str, str], spec: TaskSpec, terms: Terms, *, wait: bool
 ) -> Turn | None:
-    """Like `Worker.turn`, but the runs are in the history only."""
+    """Like `Worker.turn`, but it gives runs only if it waits, and a killed run not at all."""
     store = site.store
     with ExitStack() as stack:
         # Held until the child has claimed its job, so that other workers do not start one too.
         with store.connection.kept_open(), store.locks(launch_lock(spec.name)) as first:
-            lanes = range(spec.concurrency)
-            if not first or not any(is_free(store, *run_locks(spec, n)) for n in lanes):
+            if not first or (lock := _free_process_lock(site, spec)) is None:
                 return None
             if not (terms.by_hand or is_due(store, spec, terms)):
                 return Turn([])
+            order = {**origin, **_order(site, spec, terms), "process_lock": lock, "awaited": wait}
             try:
-                child = stack.enter_context(_spawn())
-                _await_start(child, _order(site, origin, spec, terms))
+                child = stack.enter_context(closing(_Child(order)))
+                child.await_start()
             except (CannotStart, OSError) as error:
-                failure = CannotStart(f"its process could not start: {error}")
-
-                def fail(**kwargs: object) -> None:
-                    raise failure
-
-                return worker.turn(spec._replace(func=fail), terms._replace(on_backlog=None))
+                return _record_failure(worker, spec, terms, error)
         if spec.concurrency > 1 and terms.on_backlog:
             terms.on_backlog()
-        if wait:
-            read_tail(child.stderr, math.inf)
-    return Turn([])
+        return child.await_end() if wait else Turn([])
 
 
-def _order(site: Site, origin: dict[str, str], spec: TaskSpec, terms: Terms) -> dict[str, object]:
+def _free_process_lock(site: Site, spec: TaskSpec) -> str | None:
+    """None if the task has all its processes, or a new one would find no lane."""
+    store, numbers = site.store, range(spec.concurrency)
+    for lock in (process_lock(spec.name, number) for number in numbers):
+        if is_free(store, lock):
+            return lock if any(is_free(store, *run_locks(spec, n)) for n in numbers) else None
+    return None
+
+
+def _order(site: Site, spec: TaskSpec, terms: Terms) -> dict[str, object]:
     return {
-        **origin,
-        "path": [os.path.abspath(entry) for entry in sys.path],
         "store": str(site.store),
         "task": spec.name,
         "contexts": context_names(site),
@@ -91,27 +91,54 @@ def _order(site: Site, origin: dict[str, str], spec: TaskSpec, terms: Terms) -> 
     }
 
 
-def _spawn() -> Any:
-    environ = {name: value for name, value in os.environ.items() if name != "GATEWAY_INTERFACE"}
-    # Until it is ready the child's errors come to us. Then they join its output in our log.
-    return processes.popen(
-        [processes.python(), "-P", "-c", _BOOTSTRAP],
-        stdin=subprocess.PIPE,
-        stdout=2,
-        stderr=subprocess.PIPE,
-        env=environ,
-        start_new_session=True,
-    )
+def _record_failure(worker: Worker, spec: TaskSpec, terms: Terms, cause: Exception) -> Turn | None:
+    def fail(**kwargs: object) -> None:
+        raise CannotStart(f"its process could not start: {cause}")
+
+    return worker.turn(spec._replace(func=fail), terms._replace(on_backlog=None))
 
 
-def _await_start(child: Any, order: dict[str, object]) -> None:
-    with suppress(BrokenPipeError), child.stdin:
-        child.stdin.write(json.dumps(order).encode())
-    child.wait()
-    output, in_time = read_tail(child.stderr, time.monotonic() + _START_LIMIT, until=READY)
-    if READY not in output:
-        with suppress(OSError):
-            os.killpg(child.pid, signal.SIGKILL)
-        text = output.decode(errors="replace").strip()
-        gist = text.rpartition("\n")[2] if in_time else f"it took over {_START_LIMIT:g} s"
+class _Child:
+    def __init__(self, order: dict[str, object]) -> None:
+        self._process = Detached("piggycron._child:main", order)
+        self._deadline = time.monotonic() + _START_LIMIT
+        self._errors = b""
+        self._runs: list[RunRow] = []
+        self._reports = self._read_reports()
+
+    def await_start(self) -> None:
+        if any(report == Report.READY for report, _ in self._reports):
+            self._deadline = math.inf
+            return
+        self._process.kill()
+        text = self._errors.decode(errors="replace").strip()
+        gist = f"it took over {_START_LIMIT:g} s" if self._is_late() else text.rpartition("\n")[2]
         raise CannotStart(f"{gist or 'it exited without a word'}\n{text}")
+
+    def await_end(self) -> Turn:
+        ends = (value for report, value in self._reports if report == Report.ENDED)
+        return Turn(self._runs, was_cut_short=next(ends, False))
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def _read_reports(self) -> Iterator[tuple[str, Any]]:
+        rest = b""
+        for chunk in pipes.follow(self._process.errors, self._is_late):
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                if not line.startswith(_REPORT):
+                    self._note_error(line.removesuffix(b"\r") + b"\n")
+                    continue
+                report, value = json.loads(line.removeprefix(_REPORT))
+                if report == Report.RUNS:
+                    runs = map(RunRow._make, value)
+                    self._runs += [run._replace(outcome=Outcome(run.outcome)) for run in runs]
+                yield report, value
+        self._note_error(rest)
+
+    def _note_error(self, text: bytes) -> None:
+        self._errors = (self._errors + text)[-_KEPT_ERRORS:]

@@ -1,36 +1,75 @@
-"""Read a child's output in bounded time and memory."""
+"""Read from other processes without waiting for ever."""
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
-import selectors
+import sys
 import time
-from collections.abc import Callable
-from typing import IO
+from collections.abc import Callable, Iterator, Sequence
 
-_KEPT = 4000
+_CHUNK = 1 << 16
+_MOST_CHUNKS_IN_A_PIPE = 16
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    def readable(pipes: Sequence[int], seconds: float) -> list[int]:
+        """Windows cannot wait for a pipe, so this asks again and again."""
+        began = time.monotonic()
+        while not (ready := list(filter(_has_news, pipes))):
+            if (waited := time.monotonic() - began) >= seconds:
+                break
+            time.sleep(0.001 + min(waited / 10, 0.02))
+        return ready
+
+    def _has_news(pipe: int) -> bool:
+        try:
+            return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(pipe))[0] != 0
+        except BrokenPipeError:
+            return True
+else:
+    import selectors
+
+    def readable(pipes: Sequence[int], seconds: float) -> list[int]:
+        """Those that hold data or have ended, once there is one or the time is up."""
+        with selectors.DefaultSelector() as selector:
+            for pipe in pipes:
+                selector.register(pipe, selectors.EVENT_READ)
+            return [key.fd for key, _ in selector.select(seconds)]
 
 
-def read_tail(
-    pipe: IO[bytes],
-    deadline: float,
-    *,
-    until: bytes | None = None,
-    exited: Callable[[], bool] = bool,
-) -> tuple[bytes, bool]:
-    """The end of the output, and whether it ended before the monotonic `deadline`.
+def read(pipe: int) -> bytes:
+    return os.read(pipe, _CHUNK)
 
-    `exited` tells that the writer is gone, though something it started may hold the pipe open.
-    """
-    tail = b""
-    with selectors.DefaultSelector() as selector:
-        selector.register(pipe, selectors.EVENT_READ)
-        while (left := deadline - time.monotonic()) > 0:
-            gone = exited()
-            if selector.select(0 if gone else min(left, 0.1)):
-                chunk = os.read(pipe.fileno(), 1 << 20)
-                tail = (tail + chunk)[-_KEPT:]
-                gone = gone or not chunk or (until is not None and until in tail)
-            if gone:
-                return tail, True
-    return tail, False
+
+def drain(pipe: int) -> Iterator[bytes]:
+    """What the pipe holds now. This ends even if someone keeps writing."""
+    for _ in range(_MOST_CHUNKS_IN_A_PIPE):
+        if not (readable([pipe], 0) and (chunk := read(pipe))):
+            return
+        yield chunk
+
+
+def follow(pipe: int, is_over: Callable[[], bool]) -> Iterator[bytes]:
+    """Output as it comes, and b"" for each quiet moment, until the pipe ends or `is_over()`."""
+    while not is_over():
+        if not readable([pipe], 0.1):
+            yield b""
+        elif chunk := read(pipe):
+            yield chunk
+        else:
+            return
+    yield from drain(pipe)
+
+
+def write(pipe: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(pipe, data) :]
+
+
+def text_decoder() -> io.IncrementalNewlineDecoder:
+    """For output that comes in pieces. It gives every line the same ending."""
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), True)

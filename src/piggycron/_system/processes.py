@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import json
 import os
+import subprocess
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from .hosts import gevent_monkey
+
+# Nothing is in the arguments, where other users of the host could read it.
+_CALL = """\
+import json, sys
+sys.path[:], function, argument = json.load(sys.stdin)
+import pkgutil
+pkgutil.resolve_name(function)(argument)
+"""
 
 
 def python() -> str:
@@ -20,9 +32,25 @@ def python() -> str:
 
 def popen(argv: list[str], **options: Any) -> Any:
     """subprocess.Popen, which gevent's replacement cannot be outside the main thread."""
-    import subprocess
-
     return (_pristine_subprocess() if gevent_monkey() else subprocess).Popen(argv, **options)
+
+
+def call(
+    function: str,
+    argument: object,
+    *,
+    prelude: str = "",
+    start: Callable[..., Any] = popen,
+    **options: Any,
+) -> Any:
+    """Start a fresh Python with our import path, which calls "module:name" with a JSON value."""
+    order = json.dumps([[os.path.abspath(entry) for entry in sys.path], function, argument])
+    environ = {name: value for name, value in os.environ.items() if name != "GATEWAY_INTERFACE"}
+    argv = [python(), "-P", "-u", "-c", prelude + _CALL]
+    process = start(argv, stdin=subprocess.PIPE, env=environ, **options)
+    with suppress(OSError), process.stdin:  # it has died, and its output says why
+        process.stdin.write(order.encode())
+    return process
 
 
 @functools.cache
