@@ -133,12 +133,12 @@ def test_cleanup_lists_on_a_dry_run_and_shows_progress_on_a_terminal(cli, tmp_pa
     assert os.listdir(tmp_path / "up") == []
 
 
-def test_doctor_proves_the_lock_and_tells_when_the_site_looked(cli, store):
-    assert "has never looked" in cli("doctor", STORE=store)
+def test_doctor_proves_the_lock_and_tells_when_the_site_checked(cli, store):
+    assert "has never checked" in cli("doctor", STORE=store)
     cli("run", STORE=store)
     findings = {f["check"]: f for f in json.loads(cli("doctor", "--json", STORE=store))}
-    assert findings["lock"]["level"] == findings["last look"]["level"] == "ok"
-    assert "command line" in findings["last look"]["message"]
+    assert findings["lock"]["level"] == findings["last check"]["level"] == "ok"
+    assert "command line" in findings["last check"]["message"]
 
 
 def test_doctor_gives_each_finding_its_fix(cli, tmp_path):
