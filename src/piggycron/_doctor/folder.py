@@ -54,7 +54,7 @@ def _check_privacy(folder: str, paths: list[str]) -> Finding:
     for path in (path for path in paths if not os.path.basename(path).startswith(".")):
         facts = os.stat(path)
         if facts.st_mode & (0o022 if stat.S_ISDIR(facts.st_mode) else 0o066):
-            fix = f"chmod -R go= {quoted} (or in a file manager, set it to 700 and its files to 600)"
+            fix = f"chmod -R go= {quoted} (or in a file manager, give it 700 and its files 600)"
             return Finding("warning", "permissions", f"{path} is open to other users", fix)
     return Finding("ok", "permissions", "the store is private to its owner")
 
