@@ -10,7 +10,7 @@ from contextlib import closing
 from .._model.durations import Duration, describe_duration, parse_duration
 from .._model.text import PathLike, absolute_path
 from .._system.testruns import PRETENDED, is_pretending
-from .._worker.run import active_run
+from .._worker.current import active_run
 from ._command_faults import check_no_shell_syntax, explain_failure, explain_start
 
 _KEPT = 4000
