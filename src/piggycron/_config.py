@@ -72,7 +72,7 @@ class ConfigReader:
     function_keys: tuple[str, ...] = ("builtin", "call")
     function_hint = 'give either builtin = "delete_old_files" or call = "module:function"'
     options_hint = "Task options go under a [tasks.NAME] heading."
-    store_hint = 'put store = "var/piggycron" above the first [task]'
+    store_hint = 'put store = "~/piggycron/mysite" above the first [task]'
 
     def __init__(self, folder: str) -> None:
         self.folder = folder

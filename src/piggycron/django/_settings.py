@@ -28,7 +28,7 @@ class SettingsReader(ConfigReader):
         'as in "shop.tasks.send_invoice"'
     )
     options_hint = 'Task options go in "tasks": {"NAME": {...}}.'
-    store_hint = 'add "store": BASE_DIR / "var/piggycron"'
+    store_hint = 'add "store": "~/piggycron/mysite"'
 
     def __init__(self) -> None:
         super().__init__(str(getattr(settings, "BASE_DIR", "")))
