@@ -5,6 +5,7 @@ import email.policy
 import logging
 import socket
 import ssl
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -174,6 +175,7 @@ def test_a_mail_server_that_never_answers_is_given_up_on(monkeypatch):
         ({"to": "admin"}, "to='admin'"),
         ({"to": []}, "must be an address"),
         ({"sender": "a@b.c\nBcc: x@y.z"}, "sender="),
+        ({"smtp": "smtp://u:hunter2\xa7@host"}, "beyond ASCII"),
         ({"smtp": "mail.example.org"}, "a URL like"),
         ({"smtp": "smtp://u:hunter2@host:port"}, "a URL like"),
     ],
@@ -237,3 +239,11 @@ def test_a_dead_monitor_holds_up_no_run_and_its_url_is_not_logged(scheduler, cap
         assert "could not be told" not in caplog.text  # the first ping is still waiting
     wait_for(lambda: "could not be told" in caplog.text)
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="filters give records since Python 3.12")
+def test_the_handler_stores_the_record_that_a_filter_has_redacted(scheduler):
+    handler, record = RunLogHandler(), lambda text: logging.makeLogRecord({"msg": text})
+    handler.addFilter(lambda _: record("password ***"))
+    scheduler.add(lambda: handler.handle(record("password hunter2")), name="task", every="1h")
+    assert scheduler.run_due()[0].log == "password ***\n"

@@ -207,3 +207,11 @@ def test_a_trigger_gets_the_same_request_as_under_wsgi(scheduler):
 def test_the_wrong_kind_of_app_is_refused(scheduler, middleware, app, advice):
     with pytest.raises(TypeError, match=advice):
         middleware(app, scheduler)
+
+
+def test_an_app_that_breaks_as_it_starts_still_fails_its_startup(scheduler):
+    async def app(*call):
+        raise TypeError("a middleware got a wrong argument")
+
+    with pytest.raises(TypeError, match="wrong argument"):
+        call(asgi.SchedulerMiddleware(app, scheduler), type="lifespan")

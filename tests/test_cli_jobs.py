@@ -91,6 +91,7 @@ def test_work_in_doubt_is_shown_as_it_is_dismissed(cli):
         (["--kwargs", '{"custmer": 1}'], None, "do not fit the function"),
         (["--kwargs", '{"customer": 1}', "--at", "2030-01-01 08:00"], None, "give it a time zone"),
         (["--batch", "-"], '{"kwargs": {"customer": 1}}\n{', "line 2 is not JSON"),
+        (["--batch", "-"], '{"kwargs": {"customer": 1}}\n\n{"cart": 1}', "line 3: unknown"),
     ],
 )
 def test_a_mistake_is_named_and_stores_nothing(cli, arguments, batch, cause):

@@ -357,3 +357,30 @@ def test_an_async_task_outlasts_a_restart_of_the_database(postgresql):
 
     scheduler.add(task).schedule()
     assert [run.outcome for run in scheduler.run_due()] == ["ok"]
+
+
+def test_a_fork_while_another_thread_waits_for_the_server_leaves_a_working_child(database):
+    code = """
+        import os, signal, sys, threading
+        from piggycron import Scheduler
+        scheduler, asking = Scheduler(sys.argv[1]), threading.Event()
+        sleep = "SELECT SLEEP(2)" if sys.argv[1].startswith("mysql") else "SELECT pg_sleep(2)"
+
+        def ask():
+            with scheduler.dispatcher.site.store.read() as db:
+                asking.set()
+                db.execute(sleep)
+                print("parent")
+
+        (thread := threading.Thread(target=ask)).start()
+        asking.wait()
+        threading.Event().wait(0.2)
+        if (child := os.fork()) == 0:
+            os._exit(len(scheduler.history()))
+        threading.Timer(30, os.kill, (child, signal.SIGKILL)).start()
+        status = os.waitpid(child, 0)[1]
+        thread.join()
+        print(status, flush=True)
+        os._exit(0)
+    """
+    assert python(code, database.new_url()).stdout == "parent\n0\n"

@@ -229,3 +229,19 @@ def test_a_plain_on_commit_line_also_reports_its_loss_and_does_not_raise(tmp_pat
         print(heard[0].detail.splitlines()[-1])
     """
     assert Site(tmp_path).run(code).splitlines() == ['Arguments: {"user_id":7}']
+
+
+def test_an_unhealthy_answer_to_a_monitor_mails_nobody(tmp_path):
+    code = """
+        import logging
+        from django.test import RequestFactory
+        from django.utils.log import log_response
+        from piggycron.django.urls import health
+        scheduler.add(lambda: 1 / 0, name="bad", every="1h")
+        scheduler.run_due()
+        logging.getLogger("django.request").addFilter(lambda record: print("logged"))
+        response = health(request := RequestFactory().get("/"))
+        log_response("as Django's handler does", response=response, request=request)
+        print(response.status_code)
+    """
+    assert Site(tmp_path).run(code).splitlines() == ["503"]

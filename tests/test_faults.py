@@ -10,7 +10,7 @@ import time
 from contextlib import closing, contextmanager, suppress
 
 import pytest
-from support import errors, hello, outcomes, poke, python, require, settle, visit, wait_for
+from support import errors, health, hello, outcomes, poke, python, require, settle, visit, wait_for
 
 from piggycron import Scheduler, SchedulerMiddleware, StoreError, current_run
 from piggycron._doctor import examine
@@ -178,6 +178,9 @@ def test_a_full_disk_does_not_stop_the_cleanup_that_frees_it(tmp_path, mount, ki
     with pytest.raises(StoreError, match="full"):
         for _ in range(1000):
             mail.schedule(after="1d", kwargs={"text": "x" * 2000})
+    noisy.pause()
+    assert health(scheduler) == 503
+    noisy.resume()
     for _ in range(60):
         time.sleep(0.002)
         assert [run.task for run in scheduler.run_due()] == [noisy.name]

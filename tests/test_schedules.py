@@ -143,6 +143,7 @@ def test_what_crontabs_hold_is_accepted(written, plain):
         ("0 0 30 2 *", "day-of-month field"),
         ("0 0 * * funday", "day-of-week field"),
         ("0 0 7 * * *", r"5 fields.*write '0 7 \* \* \*'"),
+        ("0 3 * * * root", "Leave out the user or the command"),
         ("H 7 * * *", "write a number"),
         ("@every 1h", "write every='1h'"),
         ("@reboot", "@hourly"),

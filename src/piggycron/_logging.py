@@ -12,9 +12,10 @@ class RunLogHandler(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         # Without the handler's lock, which would make every thread wait for one run's commit.
-        if is_wanted := active_run.get() is not None and bool(self.filter(record)):
-            self.emit(record)
-        return is_wanted
+        verdict: object = active_run.get() is not None and self.filter(record)
+        if verdict:  # since Python 3.12 a filter may give a record to use in its place
+            self.emit(verdict if isinstance(verdict, logging.LogRecord) else record)
+        return bool(verdict)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

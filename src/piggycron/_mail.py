@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ._model.records import Problem
 from ._model.text import storable
+from ._system.log import logger
 from ._system.testruns import test_run
 
 _TIMEOUT = 30.0
@@ -62,6 +63,8 @@ def _parse(smtp: object) -> _Server:
     scheme, _, rest = str(smtp).strip().partition("://")
     login, _, address = rest.rpartition("@")  # so that a pasted password may hold any sign
     user, _, password = map(unquote, login.partition(":"))
+    if not f"{user}{password}".isascii():
+        raise ValueError("smtp has a login with a letter beyond ASCII, which smtplib cannot send")
     scheme = scheme.lower()
     with suppress(ValueError):
         url = urlsplit(f"//{address}")
@@ -110,7 +113,8 @@ def _send(server: _Server, sender: str, recipients: list[str], problem: Problem)
                 raise ConnectionError(f"{server.host} offers no TLS; add ?tls=off to send without")
         if server.user:
             client.login(server.user, server.password)
-        client.send_message(message)
+        if refused := client.send_message(message):
+            logger().warning("the mail about a problem was refused for: %r", refused)
         with suppress(OSError):  # the mail is sent, so it must not be tried again
             client.quit()
     finally:

@@ -76,13 +76,18 @@ class SchedulerMiddleware(Middleware):
 
         try:
             await self.app(scope, listen, answer)
-        except Exception:
-            if has_listened:
+        except Exception as error:
+            if has_listened or not _declines_lifespan(error):
                 raise
         # The app has no lifespan, as Django has none. Without one a server just ends the process.
         if not has_listened:
             for _ in ("startup", "shutdown"):
                 await answer({"type": f"{(await listen())['type']}.complete"})
+
+
+def _declines_lifespan(error: Exception) -> bool:
+    """As Django does, or an app that asserts the scope's type. Any other error is a real fault."""
+    return isinstance(error, AssertionError) or "lifespan" in str(error)
 
 
 def _environ(scope: _Message) -> dict[str, Any]:

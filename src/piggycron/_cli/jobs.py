@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -97,7 +99,7 @@ def job(task: str, key: str, as_json: bool) -> None:
 @click.option(
     "--batch",
     type=click.File(encoding="utf-8-sig"),
-    help="A file with one job on each line, as JSON with these options' names. - is the input.",
+    help='A file with a job on each line, as {"key": "a", "kwargs": {...}}. - is the input.',
 )
 def schedule(task: str, batch: Any, kwargs: str | None, **options: Any) -> None:
     """Store a job or a schedule, or a batch of them, and print their keys."""
@@ -108,14 +110,28 @@ def schedule(task: str, batch: Any, kwargs: str | None, **options: Any) -> None:
         raise fail(f"task {find_task(task).name!r} is no longer declared", MISTAKE)
     try:
         if batch:
-            lines = ((f"line {n}", line) for n, line in enumerate(batch, 1) if line.strip())
-            keys = find_task(task).schedule_many(_with_time(_parse(*line)) for line in lines)
+            keys = _schedule_lines(task, batch)
         else:
             arguments = _parse("--kwargs", kwargs or "{}")
             keys = [find_task(task).schedule(**_with_time(given), kwargs=arguments)]
     except (TypeError, ValueError) as error:
         raise fail(error, MISTAKE) from None
     click.echo("\n".join(map(printable, keys)))
+
+
+def _schedule_lines(task: str, batch: Iterable[str]) -> list[str]:
+    place = ""
+
+    def read() -> Iterator[Any]:
+        nonlocal place
+        for number, line in enumerate(batch, 1):
+            if line.strip():
+                yield _with_time(_parse(place := f"line {number}", line))
+
+    try:
+        return find_task(task).schedule_many(read())
+    except (TypeError, ValueError) as error:  # each job is checked before the next is read
+        raise ValueError(re.sub(r"jobs\[\d+\]", place, str(error), count=1)) from None
 
 
 def _parse(place: str, text: str) -> Any:
@@ -148,7 +164,11 @@ def dismiss(task: str) -> None:
     found = find_task(task)
     for doubt in found.doubts():
         click.echo(str(doubt))
+        for line in doubt.detail.splitlines()[1:]:
+            click.echo(f"  {printable(line)}")
     click.echo(f"Dismissed: {found.dismiss_doubts():,}.")
+    if found.status().failed_jobs:
+        click.echo("It still has failed jobs. Dismiss one with: cancel TASK KEY")
 
 
 COMMANDS = (jobs, job, schedule, schedules, retry, cancel, dismiss)

@@ -76,9 +76,11 @@ def _fields(expression: str) -> tuple[str, ...]:
 def _shorter(written: list[str]) -> str:
     if len(written) not in (6, 7):
         return ""
+    if not all(re.fullmatch(r"(?:[\d*?/,#lw-]|\b[a-z]{3}\b)+", field) for field in written):
+        return f". Leave out the user or the command, and write {' '.join(written[:5])!r}"
     return (
-        f". If the first is seconds, write {' '.join(written[1:6])!r}; if the last is a year or a "
-        f"command, write {' '.join(written[:5])!r}. For less than a minute, write every='30s'"
+        f". If the first is seconds, write {' '.join(written[1:6])!r}; if the last is a year, "
+        f"write {' '.join(written[:5])!r}. For less than a minute, write every='30s'"
     )
 
 

@@ -59,7 +59,7 @@ class RequestChecker:
             raise TypeError(f"{job!r:.80} must be a dict, such as {{'kwargs': {{'user': 1}}}}")
         if not _ARGUMENTS.issuperset(job):
             odd = next(name for name in job if name not in _ARGUMENTS)
-            hint = suggest(str(odd), _ARGUMENTS) or " The function's arguments go in kwargs."
+            hint = f" The function's arguments go in kwargs.{suggest(str(odd), _ARGUMENTS)}"
             raise TypeError(f"unknown argument {odd!r:.80}.{hint}")
         key, priority = job.get("key"), job.get("priority")
         at, after = job.get("at"), job.get("after")
@@ -104,7 +104,8 @@ def _timestamp(at: object) -> float:
     if not isinstance(at, datetime):
         raise TypeError(f"at={at!r:.80} must be a datetime; for a delay use after=")
     if at.utcoffset() is None:
-        raise ValueError(f"at={at} is naive; give it a time zone, as in datetime.now(UTC)")
+        examples = "datetime.now(UTC) or 2030-01-31T08:00+01:00"
+        raise ValueError(f"at={at} is naive; give it a time zone, as in {examples}")
     if not 1970 < at.year < 9999:
         raise ValueError(f"at={at} must be in the years 1971 to 9998")
     return at.timestamp()

@@ -28,6 +28,8 @@ class NoTables(StoreError):
 class Room(IntEnum):
     """How many pages of a folder store's reserve a write must leave free."""
 
+    AMPLE = 40
+    """For a check: if this much can be kept, the next job can be stored too."""
     PLENTY = 32
     SOME = 8
     NONE = 0

@@ -18,6 +18,8 @@ from .tls import TLS
 # Shared hosts drop idle connections within a minute, and ours idles while its task runs.
 _NO_IDLE_LIMIT = "wait_timeout = 2147483"
 
+_inherited_readers: list[object] = []
+
 
 class Dialect(Server):
     # Keys are bytes, since even the binary text collations ignore trailing spaces.
@@ -44,6 +46,10 @@ class Dialect(Server):
 
     def disown(self) -> None:
         self._thread = None
+        # A thread of the parent may have held the reader's lock, which closing would wait for.
+        if (reader := getattr(self.db, "_rfile", None)) is not None:
+            _inherited_readers.append(reader)
+            self.db._rfile = None  # noqa: SLF001
         super().disown()
 
     def connect(self) -> tuple[Any, int]:

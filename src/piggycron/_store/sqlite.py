@@ -219,7 +219,7 @@ class SQLite(Connection):
     def _keep_journal(self, room: Room) -> None:
         path = f"{self._path}-journal"
         with suppress(OSError):
-            if room == Room.PLENTY and (missing := _RESERVE - os.stat(path).st_size) > 0:
+            if room >= Room.PLENTY and (missing := _RESERVE - os.stat(path).st_size) > 0:
                 with open(path, "ab", buffering=0) as journal:
                     journal.write(bytes(missing))
 

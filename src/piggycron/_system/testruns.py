@@ -9,7 +9,7 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
-PRETENDED = "left out under test; to run it, name its task in the sandbox's only="
+PRETENDED = "left out under test, to spare real files; a sandbox's only= would run it for real"
 
 
 class TestedRun(Enum):

@@ -153,7 +153,7 @@ def _status(
         running_jobs=len(running),
         stored_schedules=row.stored_schedules,
         doubts=row.doubts,
-        waiting_for=waiting_for and str(waiting_for),
+        waiting_for=None if spec.is_orphan else waiting_for and str(waiting_for),
     )
 
 

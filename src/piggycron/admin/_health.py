@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .._scheduler import Scheduler
-from .._store import StoreError
+from .._store import Room, StoreError
 from .._wsgi import SchedulerMiddleware
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class HealthApp:
             store = self._scheduler.dispatcher.site.store
             # Proves that it can be written and locked, and changes nothing.
             with store.connection.kept_open():
-                with store.write(patience=3):
+                with store.write(patience=3, room=Room.AMPLE):
                     pass
                 with store.locks("health"):
                     return all(status.healthy for status in self._scheduler.status())

@@ -80,7 +80,10 @@ def admin_page(request: HttpRequest) -> HttpResponse:
 def health(request: HttpRequest) -> HttpResponse:
     from werkzeug.wrappers import Response
 
-    return _for_django(Response.from_app(HealthApp(site_scheduler()), request.META))
+    response = _for_django(Response.from_app(HealthApp(site_scheduler()), request.META))
+    # Or Django would mail ADMINS for each 503 that a monitor gets. It has no public way to say so.
+    response._has_been_logged = True  # type: ignore[attr-defined]  # noqa: SLF001
+    return response
 
 
 # LoginRequiredMiddleware would send visitors to LOGIN_URL, which many sites do not serve.
