@@ -109,3 +109,9 @@ def test_releases_that_share_a_store_are_not_warned_of(tmp_path):
 def test_two_sites_side_by_side_are_not_taken_for_releases(tmp_path):
     warnings(tmp_path / "shop/var", "deploys")
     assert warnings(tmp_path / "blog/var", "deploys") == []
+
+
+def test_doctor_names_a_renamed_tasks_waiting_jobs_right_after_the_deploy(tmp_path):
+    Scheduler(tmp_path).add(print, name="old").schedule(after="1h")
+    messages = [finding.message for finding in examine(Scheduler(tmp_path))]
+    assert "task 'old' is not in the code, so nothing runs the work that it has" in messages

@@ -180,6 +180,7 @@ def test_a_full_disk_does_not_stop_the_cleanup_that_frees_it(tmp_path, mount, ki
             mail.schedule(after="1d", kwargs={"text": "x" * 2000})
     noisy.pause()
     assert health(scheduler) == 503
+    assert any("no room" in finding.message for finding in examine(scheduler))
     noisy.resume()
     for _ in range(60):
         time.sleep(0.002)

@@ -37,6 +37,8 @@ def load_site() -> Scheduler:
         app, config = sources()
         if bool(app) == bool(config):
             raise click.UsageError("give either --app module:scheduler or --config FILE", root)
+        if app and app.endswith(".toml"):
+            raise click.UsageError(f"for a config file write --config {app}", root)
         try:
             if app:
                 sys.path.insert(0, os.getcwd())

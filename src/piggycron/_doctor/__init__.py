@@ -10,7 +10,7 @@ from .._model.durations import describe_moment
 from .._model.records import moment
 from .._model.rows import SiteRow
 from .._scheduler import Scheduler
-from .._store import DATABASE_FILE, Room, StoreError, Tables
+from .._store import DATABASE_FILE, Full, Room, Store, StoreError, Tables
 from .finding import Finding
 from .folder import check_disk, check_permissions, check_release
 from .guards import check_guards
@@ -55,7 +55,9 @@ def examine(scheduler: Scheduler) -> Iterator[Finding]:
         if verdict and verdict[0][0] != "ok":
             raise store.connection.failure(f"it is damaged: {verdict[0][0]}")
         age = describe_moment(moment(db.site.created_at))
-        yield Finding("ok", "store", f"{store} can be read and written; it was made {age}")
+        yield _room(store) or Finding(
+            "ok", "store", f"{store} can be read and written; it was made {age}"
+        )
         if store.folder is not None:
             yield from check_guards(store.folder)
             yield from check_release(store.folder) if db.now - db.site.created_at < _YOUNG else ()
@@ -68,6 +70,15 @@ def examine(scheduler: Scheduler) -> Iterator[Finding]:
         if store.folder is not None:
             fix = "Remove that cause. A damaged file can be restored from a backup, or moved away."
         yield Finding("error", "store", str(error), fix)
+
+
+def _room(store: Store) -> Finding | None:
+    try:
+        with store.write(room=Room.AMPLE):
+            return None
+    except Full:
+        fix = "Delete files to free space. A cleanup's trash folder uses space too."
+        return Finding("error", "store", f"{store} has no room, so new jobs are refused", fix)
 
 
 def _never_looked() -> Finding:
@@ -101,7 +112,14 @@ def _tasks(scheduler: Scheduler) -> Iterator[Finding]:
     from_config = "config" in scheduler.dispatcher.engine.origin
     for status in scheduler.status():
         name, spec = status.name, scheduler.dispatcher.site.specs.get(status.name)
-        if not status.healthy:
+        if status.orphan and not status.paused and (status.waiting_jobs or status.stored_schedules):
+            message = f"task {name!r} is not in the code, so nothing runs the work that it has"
+            fix = "Declare it again under that name, or cancel its jobs on its page."
+            yield Finding("warning", "tasks", message, fix)
+        elif status.doubts:
+            fix = f"Check it on the task's page, or with: piggycron dismiss {shlex.quote(name)}"
+            yield Finding("warning", "tasks", f"task {name!r} has work in doubt", fix)
+        elif not status.healthy:
             fix = f"See why on the task's page, or with: piggycron history -v {shlex.quote(name)}"
             yield Finding("warning", "tasks", f"task {name!r} is {status.state}", fix)
         elif from_config and spec and not (spec.rule or status.last_started or status.next_due):
