@@ -416,3 +416,35 @@ def test_doctor_says_when_the_host_has_frozen_background_work(folder):
         wait_for(lambda: get(server.port) and warnings())
         (folder / "release").touch()
     assert "got no CPU" in (folder / "log").read_text()
+
+
+FEATURES = """
+@scheduler.task(rate="3/second", concurrency=3, retries=1, retry_delay="1ms", retry_on=(OSError,))
+def report(n):
+    run = current_run()
+    if run.step("first run", time.time) > time.time() - 0.1 and n == 1:
+        run.defer("200ms")
+    if n == 2 and run.attempt == 1:
+        raise OSError
+    run.each([1, 2], lambda item: note("items", n, item), in_doubt="skip", rate="4/second")
+    return n * n
+
+def site(environ, start_response, site=site):
+    if environ["PATH_INFO"] == "/begin":
+        report.schedule_many({"key": str(n), "kwargs": {"n": n}, "priority": n} for n in (1, 2))
+        report.schedule(key="3", every="1h", kwargs={"n": 3})
+    return site(environ, start_response)
+"""
+
+
+@pytest.mark.parametrize("host", ["uwsgi-no-threads", "cgi", "litespeed"])
+def test_schedules_rates_deferrals_and_results_work_without_threads(host, folder):
+    def results():
+        return [task.job(key) and task.job(key).result for key in "123"]
+
+    write_app(folder, FEATURES)
+    task = Scheduler(folder / "store").add(print, name="report")
+    with serving(HOSTS[host], folder) as server:
+        get(server.port, "/begin")
+        wait_for(lambda: get(server.port) and results() == [1, 4, 9])
+    assert sorted(lines(folder / "items")) == [f"{n} {item}" for n in "123" for item in "12"]
