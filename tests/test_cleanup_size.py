@@ -12,6 +12,7 @@ from sweeping import NEVER, by_date, deploy, files, moment, plant, run_once, sto
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
 from piggycron.tasks._oldest import Oldest
+from piggycron.tasks._sweep import Sweep
 
 
 @pytest.fixture
@@ -152,7 +153,6 @@ def test_however_it_is_stopped_it_takes_just_what_the_preview_lists(
     rng = random.Random(seed)
     stop_after_each_file(monkeypatch)
     monkeypatch.setattr("piggycron.tasks._sweep._SURVEY_SECONDS", rng.choice([0, 1]))
-    monkeypatch.setattr("piggycron.tasks._survey._SAVED_CANDIDATES", 7)
     for name, value in (("_MOST_BYTES", 400), ("_BLOCK", 4), ("_SAMPLE_EVERY", 2)):
         monkeypatch.setattr(f"piggycron.tasks._oldest.{name}", value)
     rows = []
@@ -231,3 +231,36 @@ def test_sizes_as_people_write_them(uploads, text, size):
 def test_an_unclear_size_is_refused(uploads, size, cause):
     with pytest.raises(ValueError, match=f"max_size.*{cause}"):
         by_date(uploads, max_size=size)
+
+
+@pytest.mark.parametrize("stops", [1, 2, 3])
+@pytest.mark.parametrize("meanwhile", ["uploads", "deletions", "truncations"])
+def test_a_measuring_that_is_stopped_takes_nothing_from_a_folder_that_fits(
+    uploads, tmp_path, monkeypatch, meanwhile, stops
+):
+    stop_after_each_file(monkeypatch)
+    monkeypatch.setattr("piggycron.tasks._sweep._SURVEY_SECONDS", 0)
+    names = [f"user{n}/file" for n in range(200)]
+    plant(uploads, *names, size=1000)
+    max_size = "201 kB" if meanwhile == "uploads" else "100 kB"
+    scheduler, task = deploy(tmp_path / "store", by_date(uploads, NEVER, max_size=max_size))
+    answers, measured = iter([False] * 5), []
+    measure = Sweep._measure_files
+    monkeypatch.setattr(Sweep, "_measure_files", lambda *a: measured.append(measure(*a)))
+    task.schedule()
+    with monkeypatch.context() as patch:
+        patch.setattr("piggycron._worker.terms.Terms.is_spent", lambda _: next(answers, True))
+        scheduler.run_due()  # stops in the age rule, so that the folder must be measured
+        patch.setattr(
+            "piggycron._worker.terms.Terms.is_spent", lambda _: len(measured) > 50 * stops
+        )
+        assert [run.outcome for run in scheduler.run_due()] == ["stopped"]
+    if meanwhile == "uploads":
+        plant(uploads, *(f"new{n}" for n in range(100)), size=1)
+    for name in names[::2] if meanwhile == "deletions" else ():
+        (uploads / name).unlink()
+    for name in names if meanwhile == "truncations" else ():
+        os.truncate(uploads / name, 500)
+    before = files(uploads)
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]
+    assert files(uploads) == before

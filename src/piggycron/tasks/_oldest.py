@@ -41,8 +41,8 @@ class _Block:
 class Oldest:
     """Holds every candidate from `after` up to `last`, and lowers `last` when it grows too big."""
 
-    def __init__(self, after: Candidate = FIRST, last: Candidate = LAST) -> None:
-        self._after, self.last = after, last
+    def __init__(self, after: Candidate = FIRST) -> None:
+        self._after, self.last = after, LAST
         self._blocks: list[_Block] = []
         self._bytes = 0
         self._dates: list[float] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import stat
 import time
@@ -193,25 +194,27 @@ class Sweep:
             self.result.no_fit = self._why_no_fit(max_size)
 
     def _measure(self) -> Iterator[None]:
-        """Walk again, for today's size and the next oldest files."""
+        """Walk again, for today's size and the next oldest files.
+
+        No figure outlives the run, since only a whole walk shows what has gone in a pause. So a
+        measuring that was stopped begins again, and then does not stop, or it might never end.
+        """
         rules, memory = self._rules, self._memory
         self._survey.oldest = Oldest()  # or the memory of two walks would add up
         survey = Survey(rules, self._now, self._after)
-        label = ascii((rules.fingerprint(), self._began, self._after))
-        saved = memory.recall("survey") if memory else None
+        label = ascii((rules.fingerprint(), self._began))
+        is_noted = memory is not None and memory.recall("measuring") == label
+        pause_at = math.inf if is_noted else time.monotonic() + _SURVEY_SECONDS
         with closing(Walk(rules, self._arrivals, on_error=lambda path, cause: None)) as walk:
-            walk.go_to(survey.take_over(label, saved))
-            pause_at = time.monotonic() + _SURVEY_SECONDS
             for folder in walk:
                 self._measure_files(folder, survey)
                 if time.monotonic() >= pause_at:
-                    saved = survey.as_text(label, walk.place()) if memory else None
-                    # Stopping with nothing saved, as on a full disk, could repeat for ever.
-                    if memory is None or memory.remember("survey", saved):
+                    # Stopping with nothing noted, as on a full disk, could repeat for ever.
+                    if is_noted := is_noted or not memory or memory.remember("measuring", label):
                         yield
                     pause_at = time.monotonic() + _SURVEY_SECONDS
-        if memory and saved:
-            memory.remember("survey", None)
+        if memory and is_noted:
+            memory.remember("measuring", None)
         if rules.dry_run:  # what it has taken is still there
             survey.size = self._survey.size
         self._survey, self._deadline = survey, time.monotonic() + self._seconds
