@@ -1,7 +1,9 @@
 """trash=, and the record of what went."""
 
+import errno
 import os
 import re
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -205,3 +207,55 @@ def test_the_log_names_200_files_if_they_fit_and_counts_the_rest(uploads, tmp_pa
     *names, last = run_once(tmp_path / "store", by_date(uploads)).log.splitlines()
     assert len([name for name in names if re.fullmatch(r"deleted: \d+", name)]) == named
     assert last == f"deleted {300 - named} more files, not named here"
+
+
+@pytest.fixture
+def disk(tmp_path, mount):
+    """With two uploads, of which a cap of 100 kB takes one."""
+    mount(disk := tmp_path / "disk", "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    for name in ("1", "2"):
+        plant(disk / "uploads", name)
+        (disk / "uploads" / name).write_bytes(bytes(100_000))
+        os.utime(disk / "uploads" / name, (1e9, 1e9))
+    return disk
+
+
+def capped(disk, **rules):
+    return by_date(disk / "uploads", NEVER, max_size="100 kB", trash=disk / "trash", **rules)
+
+
+def fill(disk):
+    with suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+        while filler.write(bytes(4096)):
+            pass
+
+
+def test_a_trash_that_cannot_be_written_is_named_as_the_cause(disk, tmp_path):
+    fill(disk)
+    run = run_once(tmp_path / "store", capped(disk))
+    assert run.outcome == "failed"
+    assert f"is full, and the trash '{disk}/trash' cannot be written. To make room" in run.summary
+    assert "200.0 kB left, 200.0 kB could not be taken;" in run.summary
+    assert files(disk / "uploads") == ["1", "2"]
+
+
+def test_a_run_fails_while_the_disk_is_full_and_the_trash_holds_space(disk, tmp_path):
+    assert run_once(tmp_path / "store", capped(disk)).outcome == "ok"
+    fill(disk)
+    run = run_once(tmp_path / "store", capped(disk))
+    assert run.outcome == "failed"
+    assert "holds 100.0 kB. To make room, delete its oldest day folders" in run.summary
+    assert "holds 100.0 kB. To make room" in str(capped(disk, dry_run=True)())
+    assert len(trashed(disk / "trash")) == 1
+    shutil.rmtree(next((disk / "trash").glob("2*")))
+    assert run_once(tmp_path / "store", capped(disk)).outcome == "ok"
+
+
+def test_a_full_quota_is_noticed_though_the_disk_has_room(uploads, trash, monkeypatch):
+    def refuse(**_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    plant(uploads, "photo")
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    with pytest.raises(OSError, match=r"quota is full, and the trash .* holds 10 bytes"):
+        by_date(uploads, trash=trash)()

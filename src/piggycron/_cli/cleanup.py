@@ -72,7 +72,7 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
         terminal.echo_json(result)
     else:
         click.echo(str(result).replace('age_from="modified"', "--age-from modified"))
-    exit_if(result.errors or result.no_fit)
+    exit_if(result.errors or result.no_fit or result.no_room)
 
 
 def _print_path(path: str) -> None:

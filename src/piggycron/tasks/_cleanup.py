@@ -92,7 +92,7 @@ class Cleanup:
             return CleanupResult(dry_run=True, note=PRETENDED, is_final=True)
         if (run := active_run.get()) is None:
             *_, result = self.legs()
-            _raise_if_too_big(result)
+            _raise_if_too_full(result)
         else:
             result = self._sweep_in(run)
         if result.errors:
@@ -146,7 +146,7 @@ def _check_places(rules: Rules) -> None:
 
 def _leg_of_run(sweep: Sweep) -> object:
     state, result = sweep.advance(_LEG_SECONDS), sweep.result
-    _raise_if_too_big(result)
+    _raise_if_too_full(result)
     # Or the disk would fill while every monitor stayed green.
     taken = result.trashed if result.trash_for else result.deleted
     if result.is_final and result.errors and not taken:
@@ -154,6 +154,6 @@ def _leg_of_run(sweep: Sweep) -> object:
     return state
 
 
-def _raise_if_too_big(result: CleanupResult) -> None:
-    if result.no_fit and not result.dry_run:
+def _raise_if_too_full(result: CleanupResult) -> None:
+    if (result.no_fit or result.no_room) and not result.dry_run:
         raise OSError(str(result))

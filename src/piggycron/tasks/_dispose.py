@@ -10,6 +10,7 @@ from typing import Any
 from .._model.spec import check_ran
 from ._disk import Directory, is_gone, is_in_use, is_same_file
 from ._result import CleanupResult
+from ._room import is_out_of_room, why_no_room
 from ._rules import Rules
 from ._trash import Trash
 from ._walk import Folder
@@ -24,6 +25,7 @@ class Disposer:
     ) -> None:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
         self._keep = rules.keep and _for_one_sweep(rules.keep)
+        self._lacked_room = False
 
     def take(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
         """Whether the file at the path `names`, which lies in `directory`, has gone."""
@@ -45,6 +47,8 @@ class Disposer:
             if is_gone(error) and not directory.has(names[-1]):
                 return True
             self._note("/".join(names), error)
+            self._lacked_room |= is_out_of_room(error)
+            result.bytes_stuck += facts.st_size
             return False
         if self._on_file is not None:
             self._on_file("/".join(names), False)
@@ -63,6 +67,12 @@ class Disposer:
                 if self._on_file is not None:
                     self._on_file(path, True)
             yield
+
+    def check_room(self) -> None:
+        if (trash := self._rules.trash) is not None:
+            self._result.no_room = why_no_room(
+                trash, was_refused=self._lacked_room, dry_run=self._result.dry_run
+            )
 
     def remove_folder(self, folder: Folder, parent: Folder) -> None:
         try:
@@ -91,6 +101,7 @@ class Disposer:
                 return True
         except Exception as error:
             self._result.add_error("/".join(names), f"kept, since keep= raised {error!r:.100}")
+            self._result.bytes_stuck += facts.st_size
             return True
         # A new upload may have taken the name while we asked.
         return not is_same_file(facts, directory.lstat(names[-1]))

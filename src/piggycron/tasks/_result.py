@@ -32,6 +32,10 @@ class CleanupResult:
     taken_for_size: int = 0
     no_fit: str = ""
     """Why the folder could not be brought down to `max_size`."""
+    bytes_stuck: int = 0
+    """In files that should have gone, and could not be taken."""
+    no_room: str = ""
+    """How the trash stands in the way on a full disk, and what to do."""
     is_final: bool = False
 
     def add_error(self, path: str, cause: str | None) -> None:
@@ -40,7 +44,8 @@ class CleanupResult:
             self.first_errors.append(f"{path!r:.80}: {cause}")
 
     def __str__(self) -> str:
-        return self.note or "; ".join(filter(None, [self.no_fit, self._gist(), *self._remarks()]))
+        parts = [self.no_room, self.no_fit, self._gist(), *self._remarks()]
+        return self.note or "; ".join(filter(None, parts))
 
     def _deleted(self) -> str:
         verb = "would delete" if self.dry_run else "deleted"

@@ -13,7 +13,6 @@ from enum import StrEnum
 from typing import Any
 
 from .._model.durations import describe_duration
-from .._model.text import count
 from ._arrivals import Arrivals, Memory
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
@@ -105,6 +104,7 @@ class Sweep:
             self._stage = Stage.SIZE
         if self._rules.max_size is not None:
             yield from self._fit(self._rules.max_size, is_measured)
+        self._disposer.check_room()
         self.result.is_final = True
 
     # The age rule
@@ -245,6 +245,7 @@ class Sweep:
             if is_gone(error):
                 return size
             self.result.add_error(path, error.strerror)
+            self.result.bytes_stuck += size
             return 0
         if rules.date(facts) > date or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
@@ -255,14 +256,14 @@ class Sweep:
 
     def _why_no_fit(self, max_size: int) -> str:
         size, young = self._survey.size, min(self._survey.young, self._survey.size)
-        min_age, stuck = self._rules.min_age, self.result.errors + self.result.in_use
-        causes = []
+        stuck, causes = min(self.result.bytes_stuck, size - young), []
+        if stuck:
+            causes.append(f"{describe_size(stuck)} could not be taken")
         if young:
-            age = describe_duration(min_age)
+            age = describe_duration(self._rules.min_age)
             causes.append(f"{describe_size(young)} is younger than min_age ({age})")
-        if size > young:
-            also = f", or among {count(stuck, 'file')} that could not be taken" if stuck else ""
-            causes.append(f"{describe_size(size - young)} is protected by the rules{also}")
+        if protected := size - young - stuck:
+            causes.append(f"{describe_size(protected)} is protected by the rules")
         return (
             f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
             f"{describe_size(size)} left, {' and '.join(causes)}"

@@ -47,26 +47,38 @@ class Trash:
 
     def put(self, source: Directory, names: Sequence[str], facts: os.stat_result) -> None:
         """If the day already has something at that path, the file goes under DAY_2, and so on."""
+        for number in count(1):
+            try:
+                target = self._prepare(number, names, facts)
+            except OSError as error:
+                cause = f"the trash cannot be written: {error.strerror}"
+                raise OSError(error.errno, cause) from error
+            if target is not None:
+                with suppress(FileExistsError):
+                    source.move(names[-1], target)
+                    return
+
+    def _prepare(
+        self, number: int, names: Sequence[str], facts: os.stat_result
+    ) -> Directory | None:
+        """The folder to move the file to, or None if its path is taken under that number."""
         now = time.time()
         day = time.strftime("%Y-%m-%d", time.gmtime(now))
         listing = self._open_list(day)
-        for number in count(1):
-            folders = [day if number == 1 else f"{day}_{number}", *names[:-1]]
-            try:
-                target = self._descent.to(folders, create=True)
-            except OSError as error:
-                if isinstance(error, FileNotFoundError) or not is_gone(error):
-                    raise
-                continue  # a file or a link has the name of one of the folders
-            if target.has(names[-1]):
-                continue
-            # Listed first, so that a kill cannot leave a file that nothing will empty.
-            line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
-            while line:
-                line = line[listing.write(line) :]
-            with suppress(FileExistsError):
-                source.move(names[-1], target)
-                return
+        folders = [day if number == 1 else f"{day}_{number}", *names[:-1]]
+        try:
+            target = self._descent.to(folders, create=True)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or not is_gone(error):
+                raise
+            return None  # a file or a link has the name of one of the folders
+        if target.has(names[-1]):
+            return None
+        # Listed first, so that a kill cannot leave a file that nothing will empty.
+        line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
+        while line:
+            line = line[listing.write(line) :]
+        return target
 
     def _open_list(self, day: str) -> BinaryIO:
         if self._list is None or day != self._day:
