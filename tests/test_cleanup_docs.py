@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support import EXAMPLES, blocks, python
@@ -44,10 +45,21 @@ def test_the_first_example_previews_trashes_and_records(tmp_path):
     assert piggycron(own_rules, tmp_path).startswith("cat.jpg\nwould trash 1 file (10 bytes)")
     assert json.loads(piggycron(f"{own_rules} --json", tmp_path))["files"] == ["cat.jpg"]
     assert "would hold 30 bytes of 2.0 GB" in piggycron(no_site, tmp_path)
-    assert not (tmp_path / "var").exists()
+    assert not Path("~/piggycron/mysite-trash").expanduser().exists()
     piggycron("--app wsgi run old-uploads", tmp_path)
     assert files(tmp_path / "uploads") == ["a.pdf", "avatars/me.jpg"]
     assert "trashed: cat.jpg" in piggycron("--app wsgi history -v", tmp_path)
+
+
+def test_the_first_example_empties_what_an_earlier_release_trashed(tmp_path):
+    plant(tmp_path / "shared", "cat.jpg")
+    site = FIRST.replace('"30 days"', '"1ms", trash_for="1ms"')
+    for release in (tmp_path / "a", tmp_path / "b"):
+        release.mkdir()
+        (release / "uploads").symlink_to(tmp_path / "shared")
+        (release / "wsgi.py").write_text(site)
+        piggycron("--app wsgi run old-uploads", release)
+    assert "deleted from the trash" in piggycron("--app wsgi history -v", tmp_path / "b")
 
 
 def test_the_cleanup_command_caps_and_trashes_and_tells_when_it_cannot(tmp_path):
