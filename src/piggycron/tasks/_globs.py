@@ -19,6 +19,8 @@ _MISTAKES = (
     (r"^[\s/]*$|^(/|~/|\.\./|[A-Za-z]:/)", "must be a relative glob, such as '*.zip'"),
     (r"[,;|]|\*.*\s\*", "looks like several globs; give a list, or write ? for that character"),
     (r"\\", "has a backslash; separate folders with /"),
+    (r"\[\^", "has [^...], which does not negate in a glob; write [!...]"),
+    (r"\[:[a-z]+:\]", "has a named class, which globs lack; write a range, such as [0-9]"),
     (r"^!", "cannot be negated; use patterns and exclude together"),
 )
 
@@ -35,14 +37,37 @@ def compile_patterns(globs: Sequence[str]) -> Matcher | None:
 def compile_exclude(globs: Sequence[str], root_name: str) -> Matcher | None:
     """Protects under every likely reading, since a miss here loses files."""
     readings = set()
-    for glob in globs:
+    for glob in {*globs, *map(_composed, globs)}:
         glob = glob.rstrip("/")
         readings |= {glob, glob.replace("[", "[[]")}
-        if glob.startswith(f"{root_name}/"):
-            readings.add(f".{glob.removeprefix(root_name)}")
-        if re.fullmatch(r"\.\w+", glob):
+        top, slash, rest = glob.partition("/")
+        if slash and _composed(top) == _composed(root_name):
+            readings.add(f"./{rest}")
+        if re.fullmatch(r"(\.[\w-]+)+", glob):
             readings.add(f"*{glob}")
-    return _compile(readings, re.IGNORECASE)
+    matches = _compile(readings, re.IGNORECASE)
+    return matches and _in_either_form(matches)
+
+
+def _in_either_form(matches: Matcher) -> Matcher:
+    """A name from a Mac may have its accents as characters of their own, and looks the same."""
+
+    def either(folders: Sequence[str], name: str) -> bool:
+        if matches(folders, name):
+            return True
+        if name.isascii() and "".join(folders).isascii():
+            return False
+        return matches([_composed(folder) for folder in folders], _composed(name))
+
+    return either
+
+
+def _composed(text: str) -> str:
+    if text.isascii():
+        return text
+    from unicodedata import normalize
+
+    return normalize("NFC", text)
 
 
 def check_globs(option: str, globs: object) -> tuple[str, ...]:
