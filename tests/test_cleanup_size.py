@@ -264,3 +264,30 @@ def test_a_measuring_that_is_stopped_takes_nothing_from_a_folder_that_fits(
     before = files(uploads)
     assert [run.outcome for run in scheduler.run_due()] == ["ok"]
     assert files(uploads) == before
+
+
+@pytest.mark.parametrize("stage", ["age", "size"])
+def test_a_kill_in_a_first_sweep_leaves_the_oldest_first_in_line(uploads, tmp_path, stage):
+    plant(uploads, "2020/a", "2020/b", "2020/c")
+    expiry = moment() if stage == "age" else 0
+    plant(uploads, "newer1", "newer2")
+    youth = moment()
+    plant(uploads, "fresh")
+    code = """
+        import os, sys, time, types
+        from piggycron import Scheduler
+        from piggycron.tasks import _sweep, delete_old_files
+        root, store, fatal, expiry, youth = *sys.argv[1:4], *map(int, sys.argv[4:])
+        now = youth / 1000 + 60
+        _sweep.time = types.SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
+        keep = lambda path: len(os.listdir(path.parent)) == int(fatal) and os.kill(os.getpid(), 9)
+        older_than = f"{youth - expiry + 60_000}ms"
+        rules = dict(older_than=older_than, min_age="60s", max_size="30 B", keep=keep)
+        scheduler = Scheduler(store)
+        scheduler.add(delete_old_files(root, **rules), every="1h")
+        scheduler.run_due()
+    """
+    times = str(int(expiry * 1000)), str(int(youth * 1000))
+    assert python(code, uploads, tmp_path / "store", "2", *times).returncode == -signal.SIGKILL
+    python(code, uploads, tmp_path / "store", "0", *times)
+    assert files(uploads) == ["fresh", "newer1", "newer2"]

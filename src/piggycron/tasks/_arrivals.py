@@ -17,6 +17,7 @@ _HEAD = struct.Struct(">d")
 # The first two fields rank it: whether it has subfolders, and its ctime.
 _ENTRY = struct.Struct(">?IQHdd")
 _SAME_MOMENT = 0.02
+_MOST_EARLY_SAVES = 32
 
 
 class Memory(Protocol):
@@ -46,6 +47,7 @@ class Arrivals:
         self._known: dict[int, bytes] = {}
         self._seen: dict[int, bytes] = {}
         self._has_news = False
+        self._early_saves = 0
         if memory and (text := memory.recall(self._name)):
             data = binascii.a2b_base64(text)
             [self._swept_at] = _HEAD.unpack_from(data)
@@ -80,6 +82,15 @@ class Arrivals:
             entries = self._known.items()
             self._known = {k: e for k, e in entries if _ENTRY.unpack(e)[3] != self._scope}
         self._swept_at, self._has_news = began, True
+
+    def save_early(self) -> None:
+        """Before a folder is changed, or after a kill the sweep's own stamp would pass for a move.
+
+        Each save writes every folder, so past a few they wait for the end of the leg.
+        """
+        if self._has_news and self._early_saves < _MOST_EARLY_SAVES:
+            self._early_saves += 1
+            self.save()
 
     def save(self) -> None:
         if self._memory is not None and self._has_news:

@@ -65,6 +65,8 @@ class Sweep:
         for _ in self._work:
             if time.monotonic() >= self._deadline:
                 break
+        if self._arrivals is not None:
+            self._arrivals.save()
         return {
             "stage": self._stage.value,
             "began": self._began,
@@ -121,6 +123,7 @@ class Sweep:
                 yield
         if self._arrivals is not None:
             self._arrivals.end_sweep(self._began, saw_all=not self._place)
+            self._arrivals.save()  # before taking files for size stamps their folders
         self._walk, self._place = None, []
 
     def _expire_files(self, folder: Folder) -> None:
@@ -158,10 +161,15 @@ class Sweep:
             self.result.arrived_lately += 1
             if self._rules.max_size is not None:
                 self._survey.add(folder, [name], [facts])
-        elif self._disposer.take(folder.directory, (*folder.names, name), facts):
+        elif self._take_expired(folder, name, facts):
             folder.gone += 1
         else:
             self._survey.size += facts.st_size
+
+    def _take_expired(self, folder: Folder, name: str, facts: os.stat_result) -> bool:
+        if self._arrivals is not None and not folder.gone:
+            self._arrivals.save_early()
+        return self._disposer.take(folder.directory, (*folder.names, name), facts)
 
     def _is_expired(self, folder: Folder, date: float) -> bool:
         return date < self._cutoff and folder.arrival.latest < self._cutoff
