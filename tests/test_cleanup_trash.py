@@ -259,3 +259,26 @@ def test_a_full_quota_is_noticed_though_the_disk_has_room(uploads, trash, monkey
     monkeypatch.setattr("tempfile.TemporaryFile", refuse)
     with pytest.raises(OSError, match=r"quota is full, and the trash .* holds 10 bytes"):
         by_date(uploads, trash=trash)()
+
+
+def test_a_cleanup_leaves_another_its_time_in_a_shared_trash(uploads, trash, monkeypatch):
+    plant(uploads, "a.tmp", "b.jpg")
+    by_date(uploads, patterns="*.jpg", trash=trash, trash_for="30 days")()
+    brief = by_date(uploads, patterns="*.tmp", trash=trash, trash_for="1h")
+    brief()
+    set_clock(monkeypatch, time.time() + DAY)
+    brief()
+    assert [os.path.basename(name) for name in trashed(trash)] == ["b.jpg"]
+    set_clock(monkeypatch, time.time() + 30 * DAY)
+    brief()
+    assert os.listdir(trash) == []
+
+
+@pytest.mark.parametrize(("trash_for", "days", "deleted"), [("1h", 1, 1), ("30 days", 8, 0)])
+def test_a_new_trash_for_applies_to_what_is_there(
+    uploads, trash, monkeypatch, trash_for, days, deleted
+):
+    plant(uploads, "photo")
+    by_date(uploads, trash=trash)()
+    set_clock(monkeypatch, time.time() + days * DAY)
+    assert by_date(uploads, trash=trash, trash_for=trash_for)().deleted == deleted

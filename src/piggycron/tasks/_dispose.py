@@ -54,11 +54,11 @@ class Disposer:
             self._on_file("/".join(names), False)
         return True
 
-    def empty_trash(self, cutoff: float) -> Iterator[None]:
+    def empty_trash(self, now: float) -> Iterator[None]:
         """Yields after each file."""
         if self._trash is None:
             return
-        for path, outcome in self._trash.empty(cutoff, self._result.dry_run):
+        for path, outcome in self._trash.empty(now, self._result.dry_run):
             if isinstance(outcome, OSError):
                 self._note(f"(trash) {path}", outcome)
             elif outcome is not None:

@@ -42,7 +42,7 @@ class Sweep:
         self.result = CleanupResult(rules.dry_run, max_size=rules.max_size)
         self._trash = self._arrivals = None
         if rules.trash is not None:
-            self._trash = Trash(rules.trash, rules.root, memory.task if memory else "")
+            self._trash = Trash(rules.trash, rules, memory.task if memory else "")
             self.result.trash_for = describe_duration(rules.trash_for)
         with closing(open_root(rules.root)) as root:
             facts = root.stat()
@@ -99,7 +99,7 @@ class Sweep:
         # Sizes from an earlier run are no ground for deleting: files may have gone since.
         is_measured = self._stage is not Stage.SIZE and not self._place
         if self._stage is Stage.TRASH:
-            yield from self._disposer.empty_trash(self._now - self._rules.trash_for)
+            yield from self._disposer.empty_trash(self._now)
             self._stage = Stage.AGE
         if self._stage is Stage.AGE:
             yield from self._expire_all()

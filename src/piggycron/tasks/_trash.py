@@ -1,6 +1,7 @@
 """A trash: files under the day and their own path, and a list of which ones this cleanup put there.
 
 Each day's list is a hidden file at the top of the trash, with a line of JSON for each file.
+Its name gives the task and folder, the day, the cleanup's rules, and its trash_for in milliseconds.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from itertools import count
 from typing import Any, BinaryIO
 
 from ._disk import Descent, Directory, is_gone
+from ._rules import Rules
 
 
 @dataclass
@@ -30,10 +32,12 @@ class Place:
 
 
 class Trash:
-    def __init__(self, path: str, root: str, task: str) -> None:
+    def __init__(self, path: str, rules: Rules, task: str) -> None:
         self._path = path
-        owner = zlib.crc32(ascii((task, os.path.realpath(root))).encode())
+        owner = zlib.crc32(ascii((task, os.path.realpath(rules.root))).encode())
         self._prefix = f".piggycron-{owner:08x}-"
+        self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
+        self._trash_for = rules.trash_for
         self._descent = Descent(path)
         self._day = ""
         self._list: BinaryIO | None = None
@@ -84,17 +88,18 @@ class Trash:
         if self._list is None or day != self._day:
             self.close()
             os.makedirs(self._path, mode=0o700, exist_ok=True)
-            path = os.path.join(self._path, self._prefix + day)
+            name = f"{self._prefix}{day}-{self._cleanup}-{round(self._trash_for * 1000)}"
+            path = os.path.join(self._path, name)
             self._day, self._list = day, open(path, "ab", buffering=0)  # noqa: SIM115
         return self._list
 
-    def empty(self, cutoff: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | None]]:
-        """Delete what was put here before `cutoff`.
+    def empty(self, now: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | None]]:
+        """Delete what has been here for long enough.
 
         Yields each listed path with the bytes freed, the error met, or None if it was not there.
         """
         with closing(self):
-            for identity, names in self._due(cutoff, dry_run):
+            for identity, names, cutoff in self._due(now, dry_run):
                 try:
                     outcome: int | OSError | None = self._delete(identity, names, cutoff, dry_run)
                 except OSError as error:
@@ -104,8 +109,9 @@ class Trash:
                     self._remove_empty(names[:-1])
                 yield "/".join(names), outcome
 
-    def _due(self, cutoff: float, dry_run: bool) -> Iterator[tuple[object, list[str]]]:
+    def _due(self, now: float, dry_run: bool) -> Iterator[tuple[object, list[str], float]]:
         for name in self._lists():
+            cutoff = now - self._time_for(name)
             if name != self.place.name:
                 self.place = Place(name)
             place, path = self.place, os.path.join(self._path, name)
@@ -118,13 +124,19 @@ class Trash:
                         break
                     place.offset += len(line)
                     if entry:
-                        yield entry[1], entry[2:]
+                        yield entry[1], entry[2:], cutoff
             if not (place.is_needed or dry_run):
                 with suppress(OSError):
                     os.unlink(path)
 
+    def _time_for(self, name: str) -> float:
+        """A cleanup may shorten the time of its own files, and of no other's."""
+        _, cleanup, milliseconds = name.rsplit("-", 2)
+        promised = 0 if cleanup == self._cleanup else int(milliseconds) / 1000
+        return max(self._trash_for, promised)
+
     def _lists(self) -> list[str]:
-        ours = re.compile(rf"{re.escape(self._prefix)}\d{{4}}-\d\d-\d\d").fullmatch
+        ours = re.compile(rf"{re.escape(self._prefix)}\d{{4}}-\d\d-\d\d-\w+-\d+").fullmatch
         try:
             names = os.listdir(self._path)
         except FileNotFoundError:
