@@ -81,11 +81,13 @@ def test_an_album_that_replaces_one_of_its_name_gets_its_full_time(uploads, tmp_
     assert files(uploads) == ["album/photo", "album/thumbnail"]
 
 
-def test_an_album_that_comes_back_gets_its_full_time(uploads, tmp_path, sweep):
+@pytest.mark.parametrize("was_missed", [True, False])
+def test_an_album_that_comes_back_gets_its_full_time(uploads, tmp_path, sweep, was_missed):
     plant(uploads, "album/photo")
     sweep()
     (uploads / "album").rename(tmp_path / "album")
-    sweep()
+    if was_missed:
+        sweep()
     before = moment()
     (tmp_path / "album").rename(uploads / "album")
     sweep(before)
@@ -108,6 +110,17 @@ def test_a_chmod_after_each_upload_keeps_no_expired_file(uploads, tmp_path, swee
     assert sorted(listed) == ["user/deep/old", "user/old"]
     sweep(between)
     assert files(uploads) == ["new", "user/deep/new", "user/new"]
+
+
+def test_an_upload_by_way_of_the_top_and_a_chmod_are_no_move(uploads, sweep):
+    plant(uploads, "user/old")
+    sweep()
+    between = moment()
+    plant(uploads, "new")
+    (uploads / "new").rename(uploads / "user/new")
+    (uploads / "user").chmod(0o755)
+    sweep(between)
+    assert files(uploads) == ["user/new"]
 
 
 def test_with_nothing_remembered_a_chmod_is_still_no_move(uploads, monkeypatch):
