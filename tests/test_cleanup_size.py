@@ -7,7 +7,18 @@ import tracemalloc
 
 import pytest
 from support import python
-from sweeping import NEVER, by_date, deploy, files, moment, plant, run_once, stop_after_each_file
+from sweeping import (
+    DAY,
+    NEVER,
+    by_date,
+    deploy,
+    files,
+    moment,
+    plant,
+    run_once,
+    set_clock,
+    stop_after_each_file,
+)
 
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
@@ -163,7 +174,7 @@ def test_however_it_is_stopped_it_takes_just_what_the_preview_lists(
         os.utime(uploads / path, (rows[-1][0],) * 2)
     size, max_size, expected = sum(row[2] for row in rows), rng.randrange(1000, 2000), []
     for date, path, length in sorted(rows):
-        if not path.endswith("7") and (date == 0 or size > max_size):
+        if not path.endswith("7") and (date == 0 or (length and size > max_size)):
             expected.append(path)
             size -= length
     cleanup = by_date(uploads, "15000d", max_size=f"{max_size} B", keep=lambda p: p.name[-1] == "7")
@@ -291,3 +302,28 @@ def test_a_kill_in_a_first_sweep_leaves_the_oldest_first_in_line(uploads, tmp_pa
     assert python(code, uploads, tmp_path / "store", "2", *times).returncode == -signal.SIGKILL
     python(code, uploads, tmp_path / "store", "0", *times)
     assert files(uploads) == ["fresh", "newer1", "newer2"]
+
+
+def test_an_empty_file_is_not_taken_for_size(uploads):
+    plant(uploads, "empty", "old", "new")
+    os.truncate(uploads / "empty", 0)
+    os.utime(uploads / "empty", (9e8, 9e8))
+    by_date(uploads, NEVER, max_size="10 B")()
+    assert files(uploads) == ["empty", "new"]
+
+
+@pytest.mark.parametrize("with_trash", [False, True])
+@pytest.mark.parametrize("rule", ["age", "size"])
+def test_all_hard_links_to_an_old_file_go_before_a_newer_file(
+    uploads, tmp_path, monkeypatch, rule, with_trash
+):
+    plant(uploads, "a")
+    for name in ("b", "c"):
+        os.link(uploads / "a", uploads / name)
+    between = moment()
+    plant(uploads, "newer")
+    moment()
+    rules = {"older_than": "1d"} if rule == "age" else {"older_than": NEVER, "max_size": "10 B"}
+    set_clock(monkeypatch, between + DAY)
+    delete_old_files(uploads, trash=tmp_path / "trash" if with_trash else None, **rules)()
+    assert files(uploads) == ["newer"]

@@ -18,6 +18,8 @@ from ._walk import Folder
 OnFile = Callable[[str, bool], object]
 """Gets the path of a file that has gone, and whether it went from the trash."""
 
+_MOST_LINKED_FILES = 20_000
+
 
 class Disposer:
     def __init__(
@@ -26,6 +28,11 @@ class Disposer:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
         self._keep = rules.keep and _for_one_sweep(rules.keep)
         self._lacked_room = False
+        self._link_dates: dict[tuple[int, ...], float] = {}
+
+    def date(self, facts: os.stat_result) -> float:
+        """As the rules have it, but for the stamp that taking a hard link puts on the others."""
+        return self._link_dates.get(_link_key(facts, facts.st_nlink)) or self._rules.date(facts)
 
     def take(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
         """Whether the file at the path `names`, which lies in `directory`, has gone."""
@@ -50,6 +57,9 @@ class Disposer:
             self._lacked_room |= is_out_of_room(error)
             result.bytes_stuck += facts.st_size
             return False
+        if facts.st_nlink > 1 and len(self._link_dates) < _MOST_LINKED_FILES:
+            links_left = facts.st_nlink - 1 if self._trash is None else facts.st_nlink
+            self._link_dates[_link_key(facts, links_left)] = self.date(facts)
         if self._on_file is not None:
             self._on_file("/".join(names), False)
         return True
@@ -105,6 +115,11 @@ class Disposer:
             return True
         # A new upload may have taken the name while we asked.
         return not is_same_file(facts, directory.lstat(names[-1]))
+
+
+def _link_key(facts: os.stat_result, links: int) -> tuple[int, ...]:
+    """Differs once the file is written to, or a new upload is linked to it."""
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns, links
 
 
 def _for_one_sweep(keep: Callable[..., Any]) -> Callable[..., Any]:

@@ -157,7 +157,7 @@ class Sweep:
             return
         if folder.is_protected or self._rules.protects_file(folder.names, name):
             self._survey.size += facts.st_size
-        elif not self._is_expired(folder, self._rules.date(facts)):
+        elif not self._is_expired(folder, self._disposer.date(facts)):
             self.result.arrived_lately += 1
             if self._rules.max_size is not None:
                 self._survey.add(folder, [name], [facts])
@@ -244,7 +244,7 @@ class Sweep:
         """Returns by how much the folder has shrunk."""
         date, path, size = candidate
         rules, names = self._rules, path.split("/")
-        if rules.protects_file(names[:-1], names[-1]):
+        if not size or rules.protects_file(names[:-1], names[-1]):
             return 0
         try:
             directory = descent.to(names[:-1])
@@ -255,7 +255,8 @@ class Sweep:
             self.result.add_error(path, error.strerror)
             self.result.bytes_stuck += size
             return 0
-        if rules.date(facts) > date or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
+        is_newer = self._disposer.date(facts) > date
+        if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
         if not self._disposer.take(directory, names, facts):
             return 0
