@@ -282,3 +282,31 @@ def test_a_new_trash_for_applies_to_what_is_there(
     by_date(uploads, trash=trash)()
     set_clock(monkeypatch, time.time() + days * DAY)
     assert by_date(uploads, trash=trash, trash_for=trash_for)().deleted == deleted
+
+
+def kill_in_a_move(uploads, trash, now):
+    code = """
+        import os, sys, time
+        from piggycron.tasks import delete_old_files
+        time.time = lambda: float(sys.argv[3])
+        os.rename = lambda *_, **__: os.kill(os.getpid(), 9)
+        delete_old_files(sys.argv[1], older_than="1d", age_from="modified", trash=sys.argv[2])()
+    """
+    assert python(code, uploads, trash, str(now)).returncode == -signal.SIGKILL
+
+
+def test_a_file_whose_move_was_killed_gets_its_own_place_in_the_trash(uploads, trash, today):
+    plant(uploads, "cat.jpg")
+    kill_in_a_move(uploads, trash, time.time())
+    by_date(uploads, trash=trash)()
+    assert trashed(trash) == [f"{today}/cat.jpg"]
+    assert (trash / today / "cat.jpg").stat().st_size == 10
+
+
+def test_what_a_killed_move_left_in_the_trash_is_emptied(uploads, trash, monkeypatch):
+    plant(uploads, "cat.jpg")
+    kill_in_a_move(uploads, trash, time.time())
+    by_date(uploads, trash=trash)()
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    by_date(uploads, trash=trash)()
+    assert os.listdir(trash) == []

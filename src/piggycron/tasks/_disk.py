@@ -51,7 +51,7 @@ if sys.platform != "win32":
         def move(self, name: str, to: Directory) -> None:
             """Raises FileExistsError rather than replace anything."""
             # rename() always replaces, so first take the name with an empty file of our own.
-            _close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=to.anchor))
+            _close(os.open(name, os.O_CREAT | os.O_EXCL, 0, dir_fd=to.anchor))
             try:
                 os.rename(name, name, src_dir_fd=self.anchor, dst_dir_fd=to.anchor)
             except OSError:
@@ -178,6 +178,12 @@ else:
 def is_gone(error: OSError) -> bool:
     """Whether the entry has vanished, or a folder has been swapped for a link or a file."""
     return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+def is_placeholder(facts: os.stat_result) -> bool:
+    """What a kill in the middle of `Directory.move` leaves: an empty file with no permissions."""
+    is_unmoved = facts.st_mtime_ns == facts.st_ctime_ns  # unlike such a file that was trashed
+    return facts.st_mode == stat.S_IFREG and not facts.st_size and is_unmoved
 
 
 def is_same_file(one: os.stat_result, other: os.stat_result) -> bool:

@@ -17,8 +17,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, BinaryIO
 
-from ._disk import Descent, Directory, is_gone
+from ._disk import Descent, Directory, is_gone, is_placeholder
 from ._rules import Rules
+
+_LONGEST_MOVE = 10
+"""In seconds. A younger placeholder may belong to a sweep that is still running."""
 
 
 @dataclass
@@ -76,7 +79,9 @@ class Trash:
             if isinstance(error, FileNotFoundError) or not is_gone(error):
                 raise
             return None  # a file or a link has the name of one of the folders
-        if target.has(names[-1]):
+        if target.has(names[-1]) and not _remove_placeholder(
+            target, names[-1], now - _LONGEST_MOVE
+        ):
             return None
         # Listed first, so that a kill cannot leave a file that nothing will empty.
         line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
@@ -149,6 +154,8 @@ class Trash:
         directory = self._descent.to(names[:-1])
         facts = directory.lstat(names[-1])
         if _identity(facts) != identity:
+            if is_placeholder(facts) and not dry_run:
+                self.place.is_needed |= not _remove_placeholder(directory, names[-1], cutoff)
             return None
         if facts.st_ctime >= cutoff:  # it may have been put back, and trashed again
             self.place.is_needed = True
@@ -162,6 +169,14 @@ class Trash:
             for depth in reversed(range(len(folders))):
                 with suppress(FileNotFoundError):
                     self._descent.to(folders[:depth]).rmdir(folders[depth])
+
+
+def _remove_placeholder(directory: Directory, name: str, cutoff: float) -> bool:
+    facts = directory.lstat(name)
+    is_left_over = is_placeholder(facts) and facts.st_ctime < cutoff
+    if is_left_over:
+        directory.unlink(name)
+    return is_left_over
 
 
 def _identity(facts: os.stat_result) -> list[int]:
