@@ -30,3 +30,11 @@ def test_an_excluded_name_is_kept_however_its_accents_are_written(tmp_path, glob
     plant(root, f"{normalize(forms[0], 'Verträge')}/{normalize(forms[1], 'März.pdf')}", "über")
     by_date(root, exclude=normalize(forms[2], glob))()
     assert [normalize("NFC", name) for name in files(root)] == ["Verträge/März.pdf"]
+
+
+@pytest.mark.parametrize(("exclude", "left"), [("current", []), ("v2", ["logo.png"])])
+def test_a_links_target_inside_the_folder_goes_by_its_own_name(tmp_path, exclude, left):
+    plant(tmp_path, "v2/logo.png")
+    (tmp_path / "current").symlink_to("v2")
+    by_date(tmp_path, exclude=exclude)()
+    assert files(tmp_path / "v2") == left
