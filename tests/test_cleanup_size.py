@@ -7,11 +7,23 @@ import tracemalloc
 
 import pytest
 from support import python
-from sweeping import NEVER, by_date, deploy, files, moment, plant, run_once, stop_after_each_file
+from sweeping import (
+    DAY,
+    NEVER,
+    by_date,
+    deploy,
+    files,
+    moment,
+    plant,
+    run_once,
+    set_clock,
+    stop_after_each_file,
+)
 
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
 from piggycron.tasks._oldest import Oldest
+from piggycron.tasks._sweep import Sweep
 
 
 @pytest.fixture
@@ -152,7 +164,6 @@ def test_however_it_is_stopped_it_takes_just_what_the_preview_lists(
     rng = random.Random(seed)
     stop_after_each_file(monkeypatch)
     monkeypatch.setattr("piggycron.tasks._sweep._SURVEY_SECONDS", rng.choice([0, 1]))
-    monkeypatch.setattr("piggycron.tasks._survey._SAVED_CANDIDATES", 7)
     for name, value in (("_MOST_BYTES", 400), ("_BLOCK", 4), ("_SAMPLE_EVERY", 2)):
         monkeypatch.setattr(f"piggycron.tasks._oldest.{name}", value)
     rows = []
@@ -163,7 +174,7 @@ def test_however_it_is_stopped_it_takes_just_what_the_preview_lists(
         os.utime(uploads / path, (rows[-1][0],) * 2)
     size, max_size, expected = sum(row[2] for row in rows), rng.randrange(1000, 2000), []
     for date, path, length in sorted(rows):
-        if not path.endswith("7") and (date == 0 or size > max_size):
+        if not path.endswith("7") and (date == 0 or (length and size > max_size)):
             expected.append(path)
             size -= length
     cleanup = by_date(uploads, "15000d", max_size=f"{max_size} B", keep=lambda p: p.name[-1] == "7")
@@ -231,3 +242,88 @@ def test_sizes_as_people_write_them(uploads, text, size):
 def test_an_unclear_size_is_refused(uploads, size, cause):
     with pytest.raises(ValueError, match=f"max_size.*{cause}"):
         by_date(uploads, max_size=size)
+
+
+@pytest.mark.parametrize("stops", [1, 2, 3])
+@pytest.mark.parametrize("meanwhile", ["uploads", "deletions", "truncations"])
+def test_a_measuring_that_is_stopped_takes_nothing_from_a_folder_that_fits(
+    uploads, tmp_path, monkeypatch, meanwhile, stops
+):
+    stop_after_each_file(monkeypatch)
+    monkeypatch.setattr("piggycron.tasks._sweep._SURVEY_SECONDS", 0)
+    names = [f"user{n}/file" for n in range(200)]
+    plant(uploads, *names, size=1000)
+    max_size = "201 kB" if meanwhile == "uploads" else "100 kB"
+    scheduler, task = deploy(tmp_path / "store", by_date(uploads, NEVER, max_size=max_size))
+    answers, measured = iter([False] * 5), []
+    measure = Sweep._measure_files
+    monkeypatch.setattr(Sweep, "_measure_files", lambda *a: measured.append(measure(*a)))
+    task.schedule()
+    with monkeypatch.context() as patch:
+        patch.setattr("piggycron._worker.terms.Terms.is_spent", lambda _: next(answers, True))
+        scheduler.run_due()  # stops in the age rule, so that the folder must be measured
+        patch.setattr(
+            "piggycron._worker.terms.Terms.is_spent", lambda _: len(measured) > 50 * stops
+        )
+        assert [run.outcome for run in scheduler.run_due()] == ["stopped"]
+    if meanwhile == "uploads":
+        plant(uploads, *(f"new{n}" for n in range(100)), size=1)
+    for name in names[::2] if meanwhile == "deletions" else ():
+        (uploads / name).unlink()
+    for name in names if meanwhile == "truncations" else ():
+        os.truncate(uploads / name, 500)
+    before = files(uploads)
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]
+    assert files(uploads) == before
+
+
+@pytest.mark.parametrize("stage", ["age", "size"])
+def test_a_kill_in_a_first_sweep_leaves_the_oldest_first_in_line(uploads, tmp_path, stage):
+    plant(uploads, "2020/a", "2020/b", "2020/c")
+    expiry = moment() if stage == "age" else 0
+    plant(uploads, "newer1", "newer2")
+    youth = moment()
+    plant(uploads, "fresh")
+    code = """
+        import os, sys, time, types
+        from piggycron import Scheduler
+        from piggycron.tasks import _sweep, delete_old_files
+        root, store, fatal, expiry, youth = *sys.argv[1:4], *map(int, sys.argv[4:])
+        now = youth / 1000 + 60
+        _sweep.time = types.SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
+        keep = lambda path: len(os.listdir(path.parent)) == int(fatal) and os.kill(os.getpid(), 9)
+        older_than = f"{youth - expiry + 60_000}ms"
+        rules = dict(older_than=older_than, min_age="60s", max_size="30 B", keep=keep)
+        scheduler = Scheduler(store)
+        scheduler.add(delete_old_files(root, **rules), every="1h")
+        scheduler.run_due()
+    """
+    times = str(int(expiry * 1000)), str(int(youth * 1000))
+    assert python(code, uploads, tmp_path / "store", "2", *times).returncode == -signal.SIGKILL
+    python(code, uploads, tmp_path / "store", "0", *times)
+    assert files(uploads) == ["fresh", "newer1", "newer2"]
+
+
+def test_an_empty_file_is_not_taken_for_size(uploads):
+    plant(uploads, "empty", "old", "new")
+    os.truncate(uploads / "empty", 0)
+    os.utime(uploads / "empty", (9e8, 9e8))
+    by_date(uploads, NEVER, max_size="10 B")()
+    assert files(uploads) == ["empty", "new"]
+
+
+@pytest.mark.parametrize("with_trash", [False, True])
+@pytest.mark.parametrize("rule", ["age", "size"])
+def test_all_hard_links_to_an_old_file_go_before_a_newer_file(
+    uploads, tmp_path, monkeypatch, rule, with_trash
+):
+    plant(uploads, "a")
+    for name in ("b", "c"):
+        os.link(uploads / "a", uploads / name)
+    between = moment()
+    plant(uploads, "newer")
+    moment()
+    rules = {"older_than": "1d"} if rule == "age" else {"older_than": NEVER, "max_size": "10 B"}
+    set_clock(monkeypatch, between + DAY)
+    delete_old_files(uploads, trash=tmp_path / "trash" if with_trash else None, **rules)()
+    assert files(uploads) == ["newer"]

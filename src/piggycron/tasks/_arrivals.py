@@ -17,6 +17,7 @@ _HEAD = struct.Struct(">d")
 # The first two fields rank it: whether it has subfolders, and its ctime.
 _ENTRY = struct.Struct(">?IQHdd")
 _SAME_MOMENT = 0.02
+_MOST_EARLY_SAVES = 32
 
 
 class Memory(Protocol):
@@ -46,6 +47,7 @@ class Arrivals:
         self._known: dict[int, bytes] = {}
         self._seen: dict[int, bytes] = {}
         self._has_news = False
+        self._early_saves = 0
         if memory and (text := memory.recall(self._name)):
             data = binascii.a2b_base64(text)
             [self._swept_at] = _HEAD.unpack_from(data)
@@ -57,6 +59,8 @@ class Arrivals:
         key = (zlib.crc32(os.fsencode(path)) << 32 ^ folder.st_ino) % 2**64
         if entry := self._seen.get(key) or self._known.get(key):
             arrival = Arrival(*_ENTRY.unpack(entry)[4:])
+            if (moved_at := _moved_back_at(folder, parent)) > arrival.latest:
+                arrival, self._has_news = Arrival(moved_at, moved_at), True
         else:
             arrival, self._has_news = self._estimate(folder, parent), True
         rank = folder.st_nlink > 2, int(folder.st_ctime) % 2**32
@@ -81,12 +85,29 @@ class Arrivals:
             self._known = {k: e for k, e in entries if _ENTRY.unpack(e)[3] != self._scope}
         self._swept_at, self._has_news = began, True
 
+    def save_early(self) -> None:
+        """Before a folder is changed, or after a kill the sweep's own stamp would pass for a move.
+
+        Each save writes every folder, so past a few they wait for the end of the leg.
+        """
+        if self._has_news and self._early_saves < _MOST_EARLY_SAVES:
+            self._early_saves += 1
+            self.save()
+
     def save(self) -> None:
         if self._memory is not None and self._has_news:
             entries = _foremost(self._known | self._seen).values()
             data = _HEAD.pack(self._swept_at) + b"".join(entries)
             self._memory.remember(self._name, binascii.b2a_base64(data).decode())
             self._has_news = False
+
+
+def _moved_back_at(folder: os.stat_result, parent: os.stat_result) -> float:
+    """0 unless it was stamped with its parent, and not by an upload and a chmod that followed."""
+    is_with_parent = abs(folder.st_ctime - parent.st_mtime) < _SAME_MOMENT
+    if is_with_parent and folder.st_ctime - folder.st_mtime > _SAME_MOMENT:
+        return min(folder.st_ctime, parent.st_mtime)
+    return 0.0
 
 
 def _foremost(entries: dict[int, bytes]) -> dict[int, bytes]:

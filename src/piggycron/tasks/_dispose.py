@@ -10,12 +10,15 @@ from typing import Any
 from .._model.spec import check_ran
 from ._disk import Directory, is_gone, is_in_use, is_same_file
 from ._result import CleanupResult
+from ._room import is_out_of_room, why_no_room
 from ._rules import Rules
 from ._trash import Trash
 from ._walk import Folder
 
 OnFile = Callable[[str, bool], object]
 """Gets the path of a file that has gone, and whether it went from the trash."""
+
+_MOST_LINKED_FILES = 20_000
 
 
 class Disposer:
@@ -24,6 +27,12 @@ class Disposer:
     ) -> None:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
         self._keep = rules.keep and _for_one_sweep(rules.keep)
+        self._lacked_room = False
+        self._link_dates: dict[tuple[int, ...], float] = {}
+
+    def date(self, facts: os.stat_result) -> float:
+        """As the rules have it, but for the stamp that taking a hard link puts on the others."""
+        return self._link_dates.get(_link_key(facts, facts.st_nlink)) or self._rules.date(facts)
 
     def take(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
         """Whether the file at the path `names`, which lies in `directory`, has gone."""
@@ -45,16 +54,21 @@ class Disposer:
             if is_gone(error) and not directory.has(names[-1]):
                 return True
             self._note("/".join(names), error)
+            self._lacked_room |= is_out_of_room(error)
+            result.bytes_stuck += facts.st_size
             return False
+        if facts.st_nlink > 1 and len(self._link_dates) < _MOST_LINKED_FILES:
+            links_left = facts.st_nlink - 1 if self._trash is None else facts.st_nlink
+            self._link_dates[_link_key(facts, links_left)] = self.date(facts)
         if self._on_file is not None:
             self._on_file("/".join(names), False)
         return True
 
-    def empty_trash(self, cutoff: float) -> Iterator[None]:
+    def empty_trash(self, now: float) -> Iterator[None]:
         """Yields after each file."""
         if self._trash is None:
             return
-        for path, outcome in self._trash.empty(cutoff, self._result.dry_run):
+        for path, outcome in self._trash.empty(now, self._result.dry_run):
             if isinstance(outcome, OSError):
                 self._note(f"(trash) {path}", outcome)
             elif outcome is not None:
@@ -63,6 +77,12 @@ class Disposer:
                 if self._on_file is not None:
                     self._on_file(path, True)
             yield
+
+    def check_room(self) -> None:
+        if (trash := self._rules.trash) is not None:
+            self._result.no_room = why_no_room(
+                trash, was_refused=self._lacked_room, dry_run=self._result.dry_run
+            )
 
     def remove_folder(self, folder: Folder, parent: Folder) -> None:
         try:
@@ -91,9 +111,15 @@ class Disposer:
                 return True
         except Exception as error:
             self._result.add_error("/".join(names), f"kept, since keep= raised {error!r:.100}")
+            self._result.bytes_stuck += facts.st_size
             return True
         # A new upload may have taken the name while we asked.
         return not is_same_file(facts, directory.lstat(names[-1]))
+
+
+def _link_key(facts: os.stat_result, links: int) -> tuple[int, ...]:
+    """Differs once the file is written to, or a new upload is linked to it."""
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns, links
 
 
 def _for_one_sweep(keep: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import stat
 import time
@@ -12,7 +13,6 @@ from enum import StrEnum
 from typing import Any
 
 from .._model.durations import describe_duration
-from .._model.text import count
 from ._arrivals import Arrivals, Memory
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
@@ -42,7 +42,7 @@ class Sweep:
         self.result = CleanupResult(rules.dry_run, max_size=rules.max_size)
         self._trash = self._arrivals = None
         if rules.trash is not None:
-            self._trash = Trash(rules.trash, rules.root, memory.task if memory else "")
+            self._trash = Trash(rules.trash, rules, memory.task if memory else "")
             self.result.trash_for = describe_duration(rules.trash_for)
         with closing(open_root(rules.root)) as root:
             facts = root.stat()
@@ -65,6 +65,8 @@ class Sweep:
         for _ in self._work:
             if time.monotonic() >= self._deadline:
                 break
+        if self._arrivals is not None:
+            self._arrivals.save()
         return {
             "stage": self._stage.value,
             "began": self._began,
@@ -97,13 +99,14 @@ class Sweep:
         # Sizes from an earlier run are no ground for deleting: files may have gone since.
         is_measured = self._stage is not Stage.SIZE and not self._place
         if self._stage is Stage.TRASH:
-            yield from self._disposer.empty_trash(self._now - self._rules.trash_for)
+            yield from self._disposer.empty_trash(self._now)
             self._stage = Stage.AGE
         if self._stage is Stage.AGE:
             yield from self._expire_all()
             self._stage = Stage.SIZE
         if self._rules.max_size is not None:
             yield from self._fit(self._rules.max_size, is_measured)
+        self._disposer.check_room()
         self.result.is_final = True
 
     # The age rule
@@ -120,6 +123,7 @@ class Sweep:
                 yield
         if self._arrivals is not None:
             self._arrivals.end_sweep(self._began, saw_all=not self._place)
+            self._arrivals.save()  # before taking files for size stamps their folders
         self._walk, self._place = None, []
 
     def _expire_files(self, folder: Folder) -> None:
@@ -153,14 +157,19 @@ class Sweep:
             return
         if folder.is_protected or self._rules.protects_file(folder.names, name):
             self._survey.size += facts.st_size
-        elif not self._is_expired(folder, self._rules.date(facts)):
+        elif not self._is_expired(folder, self._disposer.date(facts)):
             self.result.arrived_lately += 1
             if self._rules.max_size is not None:
                 self._survey.add(folder, [name], [facts])
-        elif self._disposer.take(folder.directory, (*folder.names, name), facts):
+        elif self._take_expired(folder, name, facts):
             folder.gone += 1
         else:
             self._survey.size += facts.st_size
+
+    def _take_expired(self, folder: Folder, name: str, facts: os.stat_result) -> bool:
+        if self._arrivals is not None and not folder.gone:
+            self._arrivals.save_early()
+        return self._disposer.take(folder.directory, (*folder.names, name), facts)
 
     def _is_expired(self, folder: Folder, date: float) -> bool:
         return date < self._cutoff and folder.arrival.latest < self._cutoff
@@ -193,25 +202,27 @@ class Sweep:
             self.result.no_fit = self._why_no_fit(max_size)
 
     def _measure(self) -> Iterator[None]:
-        """Walk again, for today's size and the next oldest files."""
+        """Walk again, for today's size and the next oldest files.
+
+        No figure outlives the run, since only a whole walk shows what has gone in a pause. So a
+        measuring that was stopped begins again, and then does not stop, or it might never end.
+        """
         rules, memory = self._rules, self._memory
         self._survey.oldest = Oldest()  # or the memory of two walks would add up
         survey = Survey(rules, self._now, self._after)
-        label = ascii((rules.fingerprint(), self._began, self._after))
-        saved = memory.recall("survey") if memory else None
+        label = ascii((rules.fingerprint(), self._began))
+        is_noted = memory is not None and memory.recall("measuring") == label
+        pause_at = math.inf if is_noted else time.monotonic() + _SURVEY_SECONDS
         with closing(Walk(rules, self._arrivals, on_error=lambda path, cause: None)) as walk:
-            walk.go_to(survey.take_over(label, saved))
-            pause_at = time.monotonic() + _SURVEY_SECONDS
             for folder in walk:
                 self._measure_files(folder, survey)
                 if time.monotonic() >= pause_at:
-                    saved = survey.as_text(label, walk.place()) if memory else None
-                    # Stopping with nothing saved, as on a full disk, could repeat for ever.
-                    if memory is None or memory.remember("survey", saved):
+                    # Stopping with nothing noted, as on a full disk, could repeat for ever.
+                    if is_noted := is_noted or not memory or memory.remember("measuring", label):
                         yield
                     pause_at = time.monotonic() + _SURVEY_SECONDS
-        if memory and saved:
-            memory.remember("survey", None)
+        if memory and is_noted:
+            memory.remember("measuring", None)
         if rules.dry_run:  # what it has taken is still there
             survey.size = self._survey.size
         self._survey, self._deadline = survey, time.monotonic() + self._seconds
@@ -233,7 +244,7 @@ class Sweep:
         """Returns by how much the folder has shrunk."""
         date, path, size = candidate
         rules, names = self._rules, path.split("/")
-        if rules.protects_file(names[:-1], names[-1]):
+        if not size or rules.protects_file(names[:-1], names[-1]):
             return 0
         try:
             directory = descent.to(names[:-1])
@@ -242,8 +253,10 @@ class Sweep:
             if is_gone(error):
                 return size
             self.result.add_error(path, error.strerror)
+            self.result.bytes_stuck += size
             return 0
-        if rules.date(facts) > date or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
+        is_newer = self._disposer.date(facts) > date
+        if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
         if not self._disposer.take(directory, names, facts):
             return 0
@@ -252,14 +265,14 @@ class Sweep:
 
     def _why_no_fit(self, max_size: int) -> str:
         size, young = self._survey.size, min(self._survey.young, self._survey.size)
-        min_age, stuck = self._rules.min_age, self.result.errors + self.result.in_use
-        causes = []
+        stuck, causes = min(self.result.bytes_stuck, size - young), []
+        if stuck:
+            causes.append(f"{describe_size(stuck)} could not be taken")
         if young:
-            age = describe_duration(min_age)
+            age = describe_duration(self._rules.min_age)
             causes.append(f"{describe_size(young)} is younger than min_age ({age})")
-        if size > young:
-            also = f", or among {count(stuck, 'file')} that could not be taken" if stuck else ""
-            causes.append(f"{describe_size(size - young)} is protected by the rules{also}")
+        if protected := size - young - stuck:
+            causes.append(f"{describe_size(protected)} is protected by the rules")
         return (
             f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
             f"{describe_size(size)} left, {' and '.join(causes)}"

@@ -1,6 +1,7 @@
 """A trash: files under the day and their own path, and a list of which ones this cleanup put there.
 
 Each day's list is a hidden file at the top of the trash, with a line of JSON for each file.
+Its name gives the task and folder, the day, the cleanup's rules, and its trash_for in milliseconds.
 """
 
 from __future__ import annotations
@@ -16,7 +17,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, BinaryIO
 
-from ._disk import Descent, Directory, is_gone
+from ._disk import Descent, Directory, is_gone, is_placeholder
+from ._rules import Rules
+
+_LONGEST_MOVE = 10
+"""In seconds. A younger placeholder may belong to a sweep that is still running."""
 
 
 @dataclass
@@ -30,10 +35,12 @@ class Place:
 
 
 class Trash:
-    def __init__(self, path: str, root: str, task: str) -> None:
+    def __init__(self, path: str, rules: Rules, task: str) -> None:
         self._path = path
-        owner = zlib.crc32(ascii((task, os.path.realpath(root))).encode())
+        owner = zlib.crc32(ascii((task, os.path.realpath(rules.root))).encode())
         self._prefix = f".piggycron-{owner:08x}-"
+        self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
+        self._trash_for = rules.trash_for
         self._descent = Descent(path)
         self._day = ""
         self._list: BinaryIO | None = None
@@ -47,42 +54,57 @@ class Trash:
 
     def put(self, source: Directory, names: Sequence[str], facts: os.stat_result) -> None:
         """If the day already has something at that path, the file goes under DAY_2, and so on."""
+        for number in count(1):
+            try:
+                target = self._prepare(number, names, facts)
+            except OSError as error:
+                cause = f"the trash cannot be written: {error.strerror}"
+                raise OSError(error.errno, cause) from error
+            if target is not None:
+                with suppress(FileExistsError):
+                    source.move(names[-1], target)
+                    return
+
+    def _prepare(
+        self, number: int, names: Sequence[str], facts: os.stat_result
+    ) -> Directory | None:
+        """The folder to move the file to, or None if its path is taken under that number."""
         now = time.time()
         day = time.strftime("%Y-%m-%d", time.gmtime(now))
         listing = self._open_list(day)
-        for number in count(1):
-            folders = [day if number == 1 else f"{day}_{number}", *names[:-1]]
-            try:
-                target = self._descent.to(folders, create=True)
-            except OSError as error:
-                if isinstance(error, FileNotFoundError) or not is_gone(error):
-                    raise
-                continue  # a file or a link has the name of one of the folders
-            if target.has(names[-1]):
-                continue
-            # Listed first, so that a kill cannot leave a file that nothing will empty.
-            line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
-            while line:
-                line = line[listing.write(line) :]
-            with suppress(FileExistsError):
-                source.move(names[-1], target)
-                return
+        folders = [day if number == 1 else f"{day}_{number}", *names[:-1]]
+        try:
+            target = self._descent.to(folders, create=True)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or not is_gone(error):
+                raise
+            return None  # a file or a link has the name of one of the folders
+        if target.has(names[-1]) and not _remove_placeholder(
+            target, names[-1], now - _LONGEST_MOVE
+        ):
+            return None
+        # Listed first, so that a kill cannot leave a file that nothing will empty.
+        line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
+        while line:
+            line = line[listing.write(line) :]
+        return target
 
     def _open_list(self, day: str) -> BinaryIO:
         if self._list is None or day != self._day:
             self.close()
             os.makedirs(self._path, mode=0o700, exist_ok=True)
-            path = os.path.join(self._path, self._prefix + day)
+            name = f"{self._prefix}{day}-{self._cleanup}-{round(self._trash_for * 1000)}"
+            path = os.path.join(self._path, name)
             self._day, self._list = day, open(path, "ab", buffering=0)  # noqa: SIM115
         return self._list
 
-    def empty(self, cutoff: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | None]]:
-        """Delete what was put here before `cutoff`.
+    def empty(self, now: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | None]]:
+        """Delete what has been here for long enough.
 
         Yields each listed path with the bytes freed, the error met, or None if it was not there.
         """
         with closing(self):
-            for identity, names in self._due(cutoff, dry_run):
+            for identity, names, cutoff in self._due(now, dry_run):
                 try:
                     outcome: int | OSError | None = self._delete(identity, names, cutoff, dry_run)
                 except OSError as error:
@@ -92,8 +114,9 @@ class Trash:
                     self._remove_empty(names[:-1])
                 yield "/".join(names), outcome
 
-    def _due(self, cutoff: float, dry_run: bool) -> Iterator[tuple[object, list[str]]]:
+    def _due(self, now: float, dry_run: bool) -> Iterator[tuple[object, list[str], float]]:
         for name in self._lists():
+            cutoff = now - self._time_for(name)
             if name != self.place.name:
                 self.place = Place(name)
             place, path = self.place, os.path.join(self._path, name)
@@ -106,13 +129,19 @@ class Trash:
                         break
                     place.offset += len(line)
                     if entry:
-                        yield entry[1], entry[2:]
+                        yield entry[1], entry[2:], cutoff
             if not (place.is_needed or dry_run):
                 with suppress(OSError):
                     os.unlink(path)
 
+    def _time_for(self, name: str) -> float:
+        """A cleanup may shorten the time of its own files, and of no other's."""
+        _, cleanup, milliseconds = name.rsplit("-", 2)
+        promised = 0 if cleanup == self._cleanup else int(milliseconds) / 1000
+        return max(self._trash_for, promised)
+
     def _lists(self) -> list[str]:
-        ours = re.compile(rf"{re.escape(self._prefix)}\d{{4}}-\d\d-\d\d").fullmatch
+        ours = re.compile(rf"{re.escape(self._prefix)}\d{{4}}-\d\d-\d\d-\w+-\d+").fullmatch
         try:
             names = os.listdir(self._path)
         except FileNotFoundError:
@@ -125,6 +154,8 @@ class Trash:
         directory = self._descent.to(names[:-1])
         facts = directory.lstat(names[-1])
         if _identity(facts) != identity:
+            if is_placeholder(facts) and not dry_run:
+                self.place.is_needed |= not _remove_placeholder(directory, names[-1], cutoff)
             return None
         if facts.st_ctime >= cutoff:  # it may have been put back, and trashed again
             self.place.is_needed = True
@@ -138,6 +169,14 @@ class Trash:
             for depth in reversed(range(len(folders))):
                 with suppress(FileNotFoundError):
                     self._descent.to(folders[:depth]).rmdir(folders[depth])
+
+
+def _remove_placeholder(directory: Directory, name: str, cutoff: float) -> bool:
+    facts = directory.lstat(name)
+    is_left_over = is_placeholder(facts) and facts.st_ctime < cutoff
+    if is_left_over:
+        directory.unlink(name)
+    return is_left_over
 
 
 def _identity(facts: os.stat_result) -> list[int]:
