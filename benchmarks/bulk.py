@@ -89,9 +89,8 @@ def ours_one_by_one(store):
     long_job = scheduler.add(steps, name="long")
     scheduler.run_due()
     jobs = lambda: [job.schedule(kwargs={"n": n}) for n in range(500)]  # noqa: E731
-    return [
-        seconds(lambda add=add: (add(), scheduler.run_due())) for add in (jobs, long_job.schedule)
-    ]
+    stored, ran = seconds(jobs), seconds(scheduler.run_due)
+    return stored + ran, ran, seconds(lambda: (long_job.schedule(), scheduler.run_due()))
 
 
 def against_dbos(folder):
@@ -101,13 +100,13 @@ def against_dbos(folder):
         return map(float, done.stdout.split()[-2:])
 
     rounds = [(*ours_one_by_one(folder / f"o{n}"), *peer(folder / f"d{n}")) for n in range(3)]
-    jobs, steps, peer_jobs, peer_steps = map(statistics.median, zip(*rounds, strict=True))
-    show(
-        "jobs, stored and run one at a time",
-        f"{500 / jobs:,.0f}/s",
-        f"{peer_jobs / jobs:.1f}x DBOS",
-    )
-    show("steps", f"{500 / steps:,.0f}/s", f"{peer_steps / steps:.1f}x DBOS")
+    jobs, ran, steps, peer_jobs, peer_steps = map(statistics.median, zip(*rounds, strict=True))
+    for what, ours, peers in (
+        ("jobs, stored and run one at a time", jobs, peer_jobs),
+        ("  running them only", ran, peer_jobs),
+        ("steps", steps, peer_steps),
+    ):
+        show(what, f"{500 / ours:,.0f}/s", f"{peers / ours:.1f}x DBOS")
 
 
 def parallel(folder):
