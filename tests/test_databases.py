@@ -234,6 +234,35 @@ def test_four_busy_workers_with_nothing_due_keep_within_a_hosts_hourly_limits(ma
     assert queries < 5000
 
 
+@pytest.mark.parametrize("engine", ["mariadb", "mysql"])
+@pytest.mark.parametrize(
+    ("rule", "count"), [({"after": "9d"}, 100_000), ({"cron": "0 0 29 2 *"}, 10_000)]
+)
+def test_one_tasks_backlog_is_not_read_for_the_others(request, engine, rule, count):
+    server = request.getfixturevalue(engine)
+    scheduler = Scheduler(url := server.new_url(), enabled=False)
+    backlog, *others = (scheduler.add(bool, name=f"task{n}") for n in range(30))
+    backlog.schedule_many({"key": str(n), **rule} for n in range(count))
+    for table in ("jobs", "schedules"):  # statistics that know of one task only
+        server.sql(f"ANALYZE TABLE {url.rpartition('/')[2]}.piggycron_v2_{table}")
+    for task in others:
+        task.schedule(key="one", **rule)
+    backlog.schedule()
+    server.sql("SET GLOBAL innodb_monitor_enable = icp_attempts")
+
+    def rows_read():
+        returned = server.sql("SHOW GLOBAL STATUS LIKE 'Handler_read%'")
+        passed_over = server.sql(
+            "SELECT name, count FROM information_schema.innodb_metrics WHERE name = 'icp_attempts'"
+        )
+        return sum(int(rows) for _, rows in returned + passed_over)
+
+    before = rows_read()
+    assert len(scheduler.run_due()) == 1
+    assert len(scheduler.status()) == 30
+    assert rows_read() - before < 5000
+
+
 def test_a_known_due_time_and_a_job_of_our_own_do_not_wait_for_the_next_look(database):
     scheduler = Scheduler(database.new_url())
     task, app = scheduler.add(lambda: None, name="task"), SchedulerMiddleware(hello, scheduler)

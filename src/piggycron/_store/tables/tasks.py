@@ -24,11 +24,14 @@ _task_values = attrgetter(*TASK_COLUMNS)
 
 _DECLARED_IS_HELD = f"""(SELECT COUNT(*) FROM piggycron_v2_jobs j
     WHERE j.task = t.name AND j."key" IS NULL AND {HOLDS_SCHEDULE})"""
-# MySQL follows the index in these only if the order names the task too.
-_FIRST_JOB = f"""(SELECT j.due_at FROM piggycron_v2_jobs j
+# MySQL reads one row for these only if the order names the task too, and it is held to the index.
+# To the other engines, its hint is a comment.
+_FIRST_JOB = f"""(
+    SELECT j.due_at FROM piggycron_v2_jobs j /*! FORCE INDEX (piggycron_v2_jobs_by_time) */
     WHERE j.task = t.name AND {STARTABLE} ORDER BY j.task, j.due_at LIMIT 1)"""
 _FIRST_STORED_SLOT = f"""CASE WHEN t.stored_schedules > 0 THEN (
     SELECT s.due_at FROM piggycron_v2_schedules s
+    /*! FORCE INDEX (piggycron_v2_schedules_by_time) */
     WHERE s.task = t.name AND {STORED_AND_FREE} ORDER BY s.task, s.due_at LIMIT 1) END"""
 
 
