@@ -59,7 +59,7 @@ class Arrivals:
         key = (zlib.crc32(os.fsencode(path)) << 32 ^ folder.st_ino) % 2**64
         if entry := self._seen.get(key) or self._known.get(key):
             arrival = Arrival(*_ENTRY.unpack(entry)[4:])
-            if (moved_at := _moved_back_at(folder, parent)) > arrival.latest:
+            if (moved_at := self._moved_back_at(folder, parent)) > arrival.latest:
                 arrival, self._has_news = Arrival(moved_at, moved_at), True
         else:
             arrival, self._has_news = self._estimate(folder, parent), True
@@ -68,6 +68,13 @@ class Arrivals:
         if len(self._seen) > 2 * _MOST_FOLDERS:
             self._seen = _foremost(self._seen)
         return arrival
+
+    def _moved_back_at(self, folder: os.stat_result, parent: os.stat_result) -> float:
+        """0 unless it was stamped with its parent since the last sweep, and took no upload."""
+        is_with_parent = abs(folder.st_ctime - parent.st_mtime) < _SAME_MOMENT
+        if is_with_parent and folder.st_mtime < self._swept_at < folder.st_ctime:
+            return min(folder.st_ctime, parent.st_mtime)
+        return 0.0
 
     def _estimate(self, folder: os.stat_result, parent: os.stat_result) -> Arrival:
         # With nothing else to go by, the parent's mtime tells a move from a chmod of both.
@@ -100,14 +107,6 @@ class Arrivals:
             data = _HEAD.pack(self._swept_at) + b"".join(entries)
             self._memory.remember(self._name, binascii.b2a_base64(data).decode())
             self._has_news = False
-
-
-def _moved_back_at(folder: os.stat_result, parent: os.stat_result) -> float:
-    """0 unless it was stamped with its parent, and not by an upload and a chmod that followed."""
-    is_with_parent = abs(folder.st_ctime - parent.st_mtime) < _SAME_MOMENT
-    if is_with_parent and folder.st_ctime - folder.st_mtime > _SAME_MOMENT:
-        return min(folder.st_ctime, parent.st_mtime)
-    return 0.0
 
 
 def _foremost(entries: dict[int, bytes]) -> dict[int, bytes]:

@@ -79,12 +79,11 @@ class Trash:
             if isinstance(error, FileNotFoundError) or not is_gone(error):
                 raise
             return None  # a file or a link has the name of one of the folders
-        if target.has(names[-1]) and not _remove_placeholder(
-            target, names[-1], now - _LONGEST_MOVE
-        ):
+        name = names[-1]
+        if target.has(name) and not _remove_placeholder(target, name, now - _LONGEST_MOVE):
             return None
         # Listed first, so that a kill cannot leave a file that nothing will empty.
-        line = f"\n{json.dumps([now, _identity(facts), *folders, names[-1]])}".encode()
+        line = f"\n{json.dumps([now, _identity(facts), *folders, name])}".encode()
         while line:
             line = line[listing.write(line) :]
         return target
