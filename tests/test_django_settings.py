@@ -79,7 +79,7 @@ def task_is(table):
 @pytest.mark.parametrize(
     ("settings", "code", "message"),
     [
-        ("del PIGGYCRON", "E001", 'store is missing; add "store": BASE_DIR'),
+        ("del PIGGYCRON", "E001", 'store is missing; add "store": "~/piggycron/'),
         ("PIGGYCRON = []", "E001", "must be a dict, not list"),
         ("PIGGYCRON['TASKS'] = {}", "E001", "unknown key 'TASKS'. Did you mean 'tasks'"),
         ("del BASE_DIR; PIGGYCRON['store'] = 'var'", "E001", "must be an absolute path"),
