@@ -3,6 +3,7 @@
 PIGGYCRON_TEST_LIVES=5000 makes it a long run, and PIGGYCRON_TEST_SEED another one.
 """
 
+import logging
 import os
 import shutil
 import tempfile
@@ -296,7 +297,8 @@ class Life(RuleBasedStateMachine):
         assert sum(status.waiting_jobs for status in site.status()) == 0
 
 
-def test_the_promises_hold_through_any_life_of_a_site():
+def test_the_promises_hold_through_any_life_of_a_site(caplog):
+    caplog.set_level(logging.CRITICAL, "piggycron")  # or the failing life is lost among the logs
     limits = settings(
         max_examples=int(os.environ.get("PIGGYCRON_TEST_LIVES", 100)),
         stateful_step_count=40,

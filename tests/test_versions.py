@@ -114,6 +114,32 @@ def test_a_clock_that_stays_behind_repeats_no_slot(deploy, clock):
     assert len(runs) == 6
 
 
+@pytest.mark.parametrize(
+    ("stored", "between"), [(False, []), (True, []), (True, [{"cron": "0 7,19 * * *"}])]
+)
+def test_an_interval_takes_over_no_slot_that_ran_before_the_clock_went_back(
+    deploy, clock, stored, between
+):
+    runs = []
+
+    def change_to(rule):
+        worker = declare(deploy, runs, **({} if stored else rule))
+        if stored:
+            worker.tasks["task"].schedule(key="customer", **rule)
+        return worker
+
+    worker = change_to({"cron": "0 7 * * *"})
+    browse(clock, [worker], times=5, days=1)
+    clock.move(days=-4)
+    browse(clock, [worker], times=1, hours=9)  # the slot at 7 comes again, unseen
+    for rule in between:
+        change_to(rule)
+    count = len(runs)
+    browse(clock, [change_to({"every": "5h"})], times=2, hours=5)
+    assert len(runs) > count
+    assert len(set(runs)) == len(runs)
+
+
 def test_a_job_that_resumes_after_days_is_not_followed_at_once_by_the_next(deploy, clock):
     done, worker = [], deploy()
 

@@ -34,7 +34,8 @@ class Every:
 
     def adopt(self, due: float, planned_at: float, now: float) -> float:
         """The slot to use in place of one that another rule planned."""
-        return due if due <= planned_at else max(now, planned_at + self.seconds)
+        # Not `due` itself: if the clock has gone back, that may be a cron slot which has run.
+        return planned_at if due <= planned_at else max(now, planned_at + self.seconds)
 
     def rewind(self, due: float, now: float) -> float:
         """The due time to use while the clock is behind the time at which `due` was planned."""
