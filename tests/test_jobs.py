@@ -431,6 +431,37 @@ def test_ended_jobs_are_pruned_by_age_and_count_and_failed_ones_stay(deploy, clo
     assert (task.job(keys[-1]), task.job(failed).state) == (None, "failed")
 
 
+def test_large_results_and_arguments_are_kept_up_to_a_size(deploy, clock, monkeypatch):
+    monkeypatch.setattr("piggycron._worker.tidy.KEPT_RESULT_BYTES", 650_000)
+    monkeypatch.setattr("piggycron._worker.tidy.KEPT_ARGUMENT_BYTES", 250_000)
+    scheduler = deploy()
+    task = scheduler.add(lambda text: text, name="task")
+    sizes = [1, *[100_000] * 9, 1]
+    keys = task.schedule_many({"kwargs": {"text": "x" * size}} for size in sizes)
+    scheduler.run_due()
+    jobs = [task.job(key) for key in keys]
+    assert jobs[:4] == [None] * 4
+    assert [len(job.result) for job in jobs[4:]] == sizes[4:]
+    assert [bool(job.kwargs) for job in jobs[4:]] == [False] * 4 + [True] * 3
+
+
+def test_pruning_takes_no_memory_for_each_ended_job(scheduler, monkeypatch):
+    monkeypatch.setattr("piggycron._worker.tidy.KEPT_JOBS", 100)
+    task = scheduler.add(bool)
+    keys = task.schedule_many([{}] * 50_000)
+    with scheduler.dispatcher.site.store.write() as db:
+        db.execute("UPDATE piggycron_v2_jobs SET state = 'done', ended_at = ?", (db.now,))
+        db.execute("UPDATE piggycron_v2_tasks SET waiting_jobs = 0, untidy = 50000000")
+    tracemalloc.start()
+    try:
+        scheduler.run_due()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (task.job(keys[-101]), task.job(keys[-100]).state) == (None, "done")
+    assert peak < 5_000_000
+
+
 def test_dates_uuids_and_decimals_come_back_as_they_went_in(site):
     second_pass = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))
     given = {

@@ -11,9 +11,10 @@ from datetime import datetime
 from typing import Any
 
 from ._model.durations import Duration, parse_duration
-from ._model.records import RunRecord, moment
+from ._model.records import RunRecord
 from ._model.spec import TaskSpec
 from ._model.text import suggest
+from ._model.zones import moment
 from ._scheduler import Scheduler
 from ._store import Store
 from ._system.testruns import test_run

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Iterator
 
 from .._model.durations import describe_moment
-from .._model.records import moment
 from .._model.rows import SiteRow
+from .._model.zones import moment
 from .._scheduler import Scheduler
 from .._store import DATABASE_FILE, Full, Room, Store, StoreError, Tables
 from .finding import Finding

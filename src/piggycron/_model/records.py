@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any, overload
+from datetime import datetime
+from typing import Any
 
 from . import values
 from .rows import JobRow, ProblemRow, RunRow, ScheduleRow
 from .schedules import read_rule
 from .states import JobState
 from .text import summarise
-
-
-@overload
-def moment(timestamp: float) -> datetime: ...
-@overload
-def moment(timestamp: float | None) -> datetime | None: ...
-def moment(timestamp: float | None) -> datetime | None:
-    return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC)
+from .zones import moment
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,16 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from datetime import UTC, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from typing import overload
+
+
+@overload
+def moment(timestamp: float) -> datetime: ...
+@overload
+def moment(timestamp: float | None) -> datetime | None: ...
+def moment(timestamp: float | None) -> datetime | None:
+    return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC)
 
 
 def parse_zone(zone: str | tzinfo) -> tzinfo:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from .._model import transitions
-from .._model.requests import JobRequest
 from .._model.rows import JobRow, ScheduleRow, new_id, new_ids
 from .._model.schedules import Rule
 from .._model.states import JobState, Wait
 from .queue import TaskQueue
+
+if TYPE_CHECKING:
+    from .._model.requests import JobRequest
 
 _OPEN = (JobState.WAITING, JobState.RUNNING, JobState.FAILED)
 

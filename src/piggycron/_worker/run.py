@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from .._model.durations import Duration, describe_duration, parse_duration, parse_rate
-from .._model.records import moment
 from .._model.spec import check_function
 from .._model.states import Outcome, Wait
+from .._model.zones import moment
 from .._store import Full
 from .control import Control, Stop
 from .errors import as_text

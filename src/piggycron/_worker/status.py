@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from .._model import transitions
-from .._model.records import TaskStatus, moment
+from .._model.records import TaskStatus
 from .._model.rows import JobRow, RunRow, TaskRow
 from .._model.spec import TaskSpec
 from .._model.states import JobState, Outcome, ProblemKind, Wait
 from .._model.text import printable
+from .._model.zones import moment
 from .._store import Store, StoreError, Tables, TaskView
 from .assess import Assessment
 from .claims import INTERRUPTED

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from .._store import Store, Tables
@@ -14,7 +13,8 @@ KEPT_JOBS = 10_000
 KEPT_SECONDS = 7 * 86400
 KEPT_RESULT_BYTES = 100_000_000
 KEPT_ARGUMENT_BYTES = 2_000_000
-_SMALL_ARGUMENTS = 1000
+_SMALL = 1000
+"""Arguments and results up to this size count toward neither limit."""
 
 
 def tidy(site: Site, terms: Terms) -> None:
@@ -47,25 +47,42 @@ def _delete_items(db: Tables, job: str) -> bool:
 
 def _prune_jobs(store: Store, task: str, terms: Terms) -> None:
     with store.read(background=True) as db:
-        ended, oldest = db.ended_jobs(task), db.now - KEPT_SECONDS
-    gone, bulky = [], []
-    result_bytes = argument_bytes = 0
-    for place, (ended_at, job, arguments, result) in enumerate(ended):
+        through, bulky = _choose_jobs(db, task)
+
+    def prune_some(db: Tables) -> bool:
+        return db.delete_some_ended_jobs(task, through, _jobs_at_once(db))
+
+    while store.update(prune_some):
+        if terms.is_over():
+            return
+    while bulky:
+        if terms.is_over():
+            return
+        del bulky[: store.update(partial(_forget_some_arguments, ids=bulky))]
+    store.update(partial(_note_tidy, task=task))
+
+
+def _choose_jobs(db: Tables, task: str) -> tuple[tuple[float, str], list[str]]:
+    """The latest ended job that must go, and the ids of those that must lose their arguments."""
+    through = (db.now - KEPT_SECONDS, "")
+    through = max(through, db.ended_job_behind(task, KEPT_JOBS) or through)
+    bulky, result_bytes, argument_bytes = [], 0, 0
+    for (ended_at, job), arguments, result in db.large_ended_jobs(task, _SMALL, KEPT_JOBS):
         result_bytes += result
-        if place >= KEPT_JOBS or ended_at < oldest or result_bytes > KEPT_RESULT_BYTES:
-            gone.append(job)
-        elif arguments > _SMALL_ARGUMENTS:
-            argument_bytes += arguments
-            bulky += [job] if argument_bytes > KEPT_ARGUMENT_BYTES else []
-    for ids, change in ((gone, Tables.delete_ended_jobs), (bulky, Tables.forget_arguments)):
-        while ids and not terms.is_over():
-            del ids[: store.update(partial(_change_some, change=change, ids=ids))]
-    if not (gone or bulky):
-        store.update(partial(_note_tidy, task=task))
+        if result_bytes > KEPT_RESULT_BYTES:
+            return max(through, (ended_at, job)), bulky
+        argument_bytes += arguments * (arguments > _SMALL)
+        if arguments > _SMALL and argument_bytes > KEPT_ARGUMENT_BYTES:
+            bulky.append(job)
+    return through, bulky
 
 
-def _change_some(db: Tables, change: Callable[[Tables, list[str]], None], ids: list[str]) -> int:
-    change(db, some := ids[: 10 if db.short_of_room else 500])
+def _jobs_at_once(db: Tables) -> int:
+    return 10 if db.short_of_room else 500
+
+
+def _forget_some_arguments(db: Tables, ids: list[str]) -> int:
+    db.forget_arguments(some := ids[: _jobs_at_once(db)])
     return len(some)
 
 

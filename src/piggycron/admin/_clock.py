@@ -7,7 +7,7 @@ from datetime import datetime, tzinfo
 from typing import NamedTuple
 
 from .._model.durations import describe_moment
-from .._model.records import moment
+from .._model.zones import moment
 
 Time = datetime | float
 

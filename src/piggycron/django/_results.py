@@ -13,9 +13,10 @@ from typing import Any
 
 from django.conf import settings
 
-from .._model.records import Job, moment
+from .._model.records import Job
 from .._model.rows import JobRow, RunRow
 from .._model.states import FAILURES, JobState
+from .._model.zones import moment
 from .._store import KEPT_RUNS, Tables
 from .._worker.claims import INTERRUPTED
 from .._worker.control import Stop

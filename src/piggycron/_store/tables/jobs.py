@@ -20,6 +20,12 @@ STARTABLE = """j.state = 'waiting' AND (SELECT COUNT(*) FROM piggycron_v2_jobs r
     WHERE r.task = j.task AND r."key" = j."key"
     AND (r.state = 'running' OR r.replaced > j.replaced)) = 0"""
 
+_ENDED = "FROM piggycron_v2_jobs WHERE state IN ('done', 'cancelled') AND task = ?"
+_LATEST_FIRST = "ORDER BY ended_at DESC, id DESC"
+
+EndedAt = tuple[float, str]
+"""A job's place among those that are over: when it ended, and its id."""
+
 
 class Jobs(Rows):
     def _jobs(self, clauses: str, *values: object) -> list[JobRow]:
@@ -99,17 +105,26 @@ class Jobs(Rows):
     def slot_jobs_ended_later(self) -> list[JobRow]:
         return self._jobs("WHERE state = 'waiting' AND is_slot = 1 AND ended_at > ?", self.now)
 
-    def ended_jobs(self, task: str) -> list[tuple[float, str, int, int]]:
-        """When each ended, its id, and the size of its arguments and its result. Latest first."""
-        rows = self.execute(
-            "SELECT ended_at, id, LENGTH(kwargs), LENGTH(COALESCE(result, '')) "
-            "FROM piggycron_v2_jobs WHERE state IN ('done', 'cancelled') AND task = ?",
-            (task,),
-        )
-        return sorted(rows, reverse=True)
+    def ended_job_behind(self, task: str, count: int) -> EndedAt | None:
+        """The one that ended before the latest `count` did."""
+        sql = f"SELECT ended_at, id {_ENDED} {_LATEST_FIRST} LIMIT 1 OFFSET ?"
+        return next(iter(self.execute(sql, (task, count))), None)
 
-    def delete_ended_jobs(self, ids: Sequence[str]) -> None:
-        self.execute(f"DELETE FROM piggycron_v2_jobs WHERE id {among(ids)}", ids)
+    def large_ended_jobs(self, task: str, size: int, limit: int) -> list[tuple[EndedAt, int, int]]:
+        """Latest first, each with the size of its arguments and of its result."""
+        rows = self.execute(
+            f"SELECT ended_at, id, LENGTH(kwargs), LENGTH(COALESCE(result, '')) {_ENDED} "
+            f"AND (LENGTH(kwargs) > ? OR LENGTH(result) > ?) {_LATEST_FIRST} LIMIT ?",
+            (task, size, size, limit),
+        )
+        return [((at, job), arguments, result) for at, job, arguments, result in rows]
+
+    def delete_some_ended_jobs(self, task: str, through: EndedAt, limit: int) -> bool:
+        """Says whether any may be left."""
+        sql = f"SELECT id {_ENDED} AND ended_at <= ? AND (ended_at < ? OR id <= ?) LIMIT ?"
+        if ids := [job for (job,) in self.execute(sql, (task, through[0], *through, limit))]:
+            self.execute(f"DELETE FROM piggycron_v2_jobs WHERE id {among(ids)}", ids)
+        return len(ids) == limit
 
     def forget_arguments(self, ids: Sequence[str]) -> None:
         self.execute(f"UPDATE piggycron_v2_jobs SET kwargs = '{{}}' WHERE id {among(ids)}", ids)
