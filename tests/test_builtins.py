@@ -52,6 +52,7 @@ ADDITIONS = [
     "CREATE TABLE u (a CHECK (upper(a) = 'V'), b)",
     "CREATE TABLE u (a, b); CREATE INDEX i ON u (shout(a)) WHERE shout(b) != ''",
     "CREATE TABLE u (a, b, c AS (shout(a)) NOT NULL)",
+    "CREATE TABLE u (a, b, absent, c AS (upper(absent)) NOT NULL)",
     "CREATE TABLE u (a COLLATE backwards UNIQUE, b)",
     "CREATE TABLE u (a COLLATE backwards PRIMARY KEY, b) WITHOUT ROWID",
     "PRAGMA auto_vacuum = 1; CREATE TABLE u (n INTEGER PRIMARY KEY AUTOINCREMENT, a, b); "

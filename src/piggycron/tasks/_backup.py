@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 _LOCK_PATIENCE = 60
 _ABANDONED_AFTER = 600
+# Without the app's version of a function, such a column can seem to break its own constraints.
+_COMPUTED_COLUMNS = """SELECT 1 FROM sqlite_master m, pragma_table_xinfo(m.name) c
+    WHERE m.type = 'table' AND c.hidden = 2"""
 
 
 def backup_sqlite(database: PathLike, *, to: PathLike, keep: int) -> Callable[[], Path]:
@@ -89,10 +92,11 @@ def _check(copy: sqlite3.Connection) -> str:
 
     # They say nothing of damage, and may call the app's functions, or its version of SQLite's.
     copy.execute("PRAGMA ignore_check_constraints = ON")
-    try:
-        return str(copy.execute("PRAGMA quick_check(1)").fetchone()[0])
-    except sqlite3.OperationalError:  # it needs a function, collation or module of the app's
-        return _check_pages(copy)
+    with suppress(sqlite3.OperationalError):  # it needs a function or collation of the app's
+        verdict = str(copy.execute("PRAGMA quick_check(1)").fetchone()[0])
+        if verdict == "ok" or not copy.execute(_COMPUTED_COLUMNS).fetchall():
+            return verdict
+    return _check_pages(copy)
 
 
 def _check_pages(copy: sqlite3.Connection) -> str:
