@@ -23,6 +23,7 @@ from .site import edit_task
 from .terms import RunLost, Terms
 
 _GATHER_SECONDS = 0.001
+_IN_CASE_THE_FIRST_DIES = 0.1
 
 
 @dataclass(eq=False)
@@ -137,8 +138,10 @@ class SharedCommits:
         lane.claim, ended = None, lane.ended
         with self._mutex:
             self._waiting[lane] = served
-            is_last = len(self._waiting) >= len(self.lanes)
-        if is_last or not served.acquire(timeout=_GATHER_SECONDS):
+            is_first, is_last = len(self._waiting) == 1, len(self._waiting) >= len(self.lanes)
+        # The first keeps the time for all. Others that woke during the commit would only slow it.
+        patience = _GATHER_SECONDS if is_first else _IN_CASE_THE_FIRST_DIES
+        if is_last or not served.acquire(timeout=patience):
             with self._committing:
                 if lane in self._waiting:
                     self._commit_all()
