@@ -176,6 +176,9 @@ class SQLite(Connection):
         self.execute(f"PRAGMA journal_size_limit = {2 * _RESERVE}")
         self.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'OFF'}")
         self.execute("PRAGMA secure_delete = OFF")  # wiping freed pages would take journal space
+        # The system caches the file, once for all workers. A large write may still hold 2 MB.
+        self.execute("PRAGMA cache_size = 64")
+        self.execute("PRAGMA cache_spill = 500")
         if not self._pragma("page_count"):
             self.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self._opened_as, self.exists = identity, exists
