@@ -134,6 +134,21 @@ def test_with_nothing_remembered_a_chmod_is_still_no_move(uploads, monkeypatch):
     assert files(uploads) == ["user/new"]
 
 
+def test_a_cleanup_that_is_called_directly_remembers_between_its_calls(
+    uploads, tmp_path, monkeypatch
+):
+    plant(tmp_path, "album/photo", "uploads/busy/old")
+    cleanup = delete_old_files(uploads, older_than="1 day")
+    cleanup()
+    before = moment()
+    (tmp_path / "album").rename(uploads / "album")
+    moment()
+    plant(uploads, "album/thumbnail", "busy/new")
+    set_clock(monkeypatch, before + DAY)
+    cleanup()
+    assert files(uploads) == ["album/photo", "album/thumbnail", "busy/new"]
+
+
 def test_past_the_limit_the_busiest_folders_are_remembered(uploads, sweep, monkeypatch):
     monkeypatch.setattr("piggycron.tasks._arrivals._MOST_FOLDERS", 2)
     plant(uploads, *(f"quiet{n}/old" for n in range(9)), "busy/day/old")

@@ -66,7 +66,8 @@ def _choose_jobs(db: Tables, task: str) -> tuple[tuple[float, str], list[str]]:
     """The latest ended job that must go, and the ids of those that must lose their arguments."""
     through = (db.now - KEPT_SECONDS, "")
     through = max(through, db.ended_job_behind(task, KEPT_JOBS) or through)
-    bulky, result_bytes, argument_bytes = [], 0, 0
+    bulky: list[str] = []
+    result_bytes = argument_bytes = 0
     for (ended_at, job), arguments, result in db.large_ended_jobs(task, _SMALL, KEPT_JOBS):
         result_bytes += result
         if result_bytes > KEPT_RESULT_BYTES:

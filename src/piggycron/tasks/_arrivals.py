@@ -30,6 +30,22 @@ class Memory(Protocol):
     def remember(self, name: str, text: str | None) -> bool: ...
 
 
+class PassingMemory:
+    """For sweeps outside a task. It lasts as long as the process."""
+
+    task = ""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, str | None] = {}
+
+    def recall(self, name: str) -> str | None:
+        return self._texts.get(name)
+
+    def remember(self, name: str, text: str | None) -> bool:
+        self._texts[name] = text
+        return True
+
+
 class Arrival(NamedTuple):
     """Files are safe until `latest` is old enough, and `earliest` gives their place in line."""
 
@@ -38,7 +54,7 @@ class Arrival(NamedTuple):
 
 
 class Arrivals:
-    def __init__(self, memory: Memory | None, root: os.stat_result, exclude: object) -> None:
+    def __init__(self, memory: Memory, root: os.stat_result, exclude: object) -> None:
         # By inode, since the path to one uploads folder may change with each release.
         self._memory, self._name = memory, f"folders of {root.st_ino}"
         # Cleanups that share a task and a folder must not forget what only the other one walks.
@@ -48,7 +64,7 @@ class Arrivals:
         self._seen: dict[int, bytes] = {}
         self._has_news = False
         self._early_saves = 0
-        if memory and (text := memory.recall(self._name)):
+        if text := memory.recall(self._name):
             data = binascii.a2b_base64(text)
             [self._swept_at] = _HEAD.unpack_from(data)
             for start in range(_HEAD.size, len(data), _ENTRY.size):
@@ -82,8 +98,8 @@ class Arrivals:
         moved_last = folder.st_ctime_ns > folder.st_mtime_ns
         if moved_last and folder.st_ctime - latest < _SAME_MOMENT:
             return Arrival(latest, latest)
-        if self._memory is None and not moved_last:
-            return Arrival()  # or the files of a busy folder would be new at every sweep
+        if isinstance(self._memory, PassingMemory) and not (self._swept_at or moved_last):
+            return Arrival()  # or a script that sweeps once would never clean a busy folder
         return Arrival(self._swept_at if latest > self._swept_at else 0.0, latest)
 
     def end_sweep(self, began: float, *, saw_all: bool) -> None:
@@ -102,7 +118,7 @@ class Arrivals:
             self.save()
 
     def save(self) -> None:
-        if self._memory is not None and self._has_news:
+        if self._has_news:
             entries = _foremost(self._known | self._seen).values()
             data = _HEAD.pack(self._swept_at) + b"".join(entries)
             self._memory.remember(self._name, binascii.b2a_base64(data).decode())

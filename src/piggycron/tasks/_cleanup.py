@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from .._model.durations import Duration, parse_duration
@@ -85,6 +86,12 @@ class Cleanup:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
 
+    @cached_property
+    def _own_memory(self) -> Memory:
+        from ._arrivals import PassingMemory
+
+        return PassingMemory()
+
     def __call__(self) -> CleanupResult:
         from ._result import CleanupResult
 
@@ -111,7 +118,7 @@ class Cleanup:
             if on_file is not None and not from_trash:
                 on_file(path)
 
-        with closing(self._begin(memory, report)) as sweep:
+        with closing(self._begin(memory or self._own_memory, report)) as sweep:
             while not sweep.result.is_final:
                 sweep.advance(_LEG_SECONDS)
                 yield sweep.result
@@ -131,7 +138,7 @@ class Cleanup:
                 record.flush()
         return sweep.result
 
-    def _begin(self, memory: Memory | None, on_file: OnFile) -> Sweep:
+    def _begin(self, memory: Memory, on_file: OnFile) -> Sweep:
         from ._sweep import Sweep
 
         _check_places(self._rules)  # a symlink may point elsewhere by now

@@ -35,14 +35,14 @@ class Stage(StrEnum):
 
 
 class Sweep:
-    def __init__(self, rules: Rules, memory: Memory | None, on_file: OnFile | None) -> None:
+    def __init__(self, rules: Rules, memory: Memory, on_file: OnFile | None) -> None:
         self._rules, self._memory = rules, memory
         self._now = self._began = time.time()
         self._cutoff = self._now - rules.older_than
         self.result = CleanupResult(rules.dry_run, max_size=rules.max_size)
         self._trash = self._arrivals = None
         if rules.trash is not None:
-            self._trash = Trash(rules.trash, rules, memory.task if memory else "")
+            self._trash = Trash(rules.trash, rules, memory.task)
             self.result.trash_for = describe_duration(rules.trash_for)
         with closing(open_root(rules.root)) as root:
             facts = root.stat()
@@ -211,17 +211,17 @@ class Sweep:
         self._survey.oldest = Oldest()  # or the memory of two walks would add up
         survey = Survey(rules, self._now, self._after)
         label = ascii((rules.fingerprint(), self._began))
-        is_noted = memory is not None and memory.recall("measuring") == label
+        is_noted = memory.recall("measuring") == label
         pause_at = math.inf if is_noted else time.monotonic() + _SURVEY_SECONDS
         with closing(Walk(rules, self._arrivals, on_error=lambda path, cause: None)) as walk:
             for folder in walk:
                 self._measure_files(folder, survey)
                 if time.monotonic() >= pause_at:
                     # Stopping with nothing noted, as on a full disk, could repeat for ever.
-                    if is_noted := is_noted or not memory or memory.remember("measuring", label):
+                    if is_noted := is_noted or memory.remember("measuring", label):
                         yield
                     pause_at = time.monotonic() + _SURVEY_SECONDS
-        if memory and is_noted:
+        if is_noted:
             memory.remember("measuring", None)
         if rules.dry_run:  # what it has taken is still there
             survey.size = self._survey.size
