@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -184,14 +184,20 @@ class Life(RuleBasedStateMachine):
     def retry(self, version, task):
         task = self.sites[version].tasks[task]
         for job in task.jobs(failed=True):
-            assert task.retry(job.key)
+            with self.asked_for_by_hand():
+                assert task.retry(job.key)
 
     @rule(version=versions)
     def run_now(self, version):
-        # At a time of its own, to tell its job from the others.
+        with self.asked_for_by_hand():
+            self.sites[version].tasks["digest"].run_now()
+
+    @contextmanager
+    def asked_for_by_hand(self):
+        """At a time of its own, to tell its job from the slots."""
         self.move_clock(timedelta(milliseconds=1))
         self.by_hand.add(self.clock.now)
-        self.sites[version].tasks["digest"].run_now()
+        yield
         self.move_clock(timedelta(milliseconds=1))
 
     @rule(version=versions, task=tasks)
