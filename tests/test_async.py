@@ -1,8 +1,10 @@
 """Async tasks, on a loop of their own and on an app's."""
 
 import asyncio
+import itertools
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 from support import health, outcomes, settle, wait_for
@@ -216,3 +218,161 @@ def test_a_result_that_could_be_awaited_is_taken_as_it_is(scheduler, start):
 
     scheduler.add(task).schedule()
     assert finish(scheduler, start).outcome == "ok"
+
+
+def test_the_rate_of_one_each_repeats_no_item_of_another(scheduler, box):
+    sent = []
+
+    async def send(item):
+        sent.append(item)
+        await asyncio.sleep(0.05 if item.startswith("mail") else 0.02)
+        await current_run().step("receipt", str, item)
+
+    @scheduler.task
+    async def task():
+        run = current_run()
+        await asyncio.gather(
+            run.each(["mail 1", "mail 2"], send, in_doubt="skip"),
+            run.each(["sms 1", "sms 2"], send, in_doubt="skip", rate="1/hour"),
+        )
+
+    task.schedule()
+    box.advance("2h")
+    assert sorted(sent) == ["mail 1", "mail 2", "sms 1", "sms 2"]
+    assert (outcomes(task), task.doubts()) == (["deferred", "ok"], [])
+
+
+def test_a_failure_lets_an_item_beside_it_finish_and_starts_no_other(scheduler, start):
+    sent, began = [], []
+
+    async def send(item):
+        began.append(item)
+        await asyncio.sleep(0.1)
+        sent.append(item)
+
+    async def fail_once():
+        while not began:
+            await asyncio.sleep(0)
+        assert task.history()
+
+    @scheduler.task
+    async def task():
+        await asyncio.gather(current_run().each(list("abc"), send, in_doubt="skip"), fail_once())
+
+    task.schedule(key="k")
+    assert finish(scheduler, start).outcome == "failed"
+    assert (began, sent, task.doubts()) == (["a"], ["a"], [])
+    task.retry("k")
+    finish(scheduler, start)
+    assert sent == ["a", "b", "c"]
+
+
+def test_the_timeout_also_ends_a_step_that_a_deferral_is_waiting_for(scheduler, start):
+    began = []
+
+    async def hang():
+        began.append(1)
+        await asyncio.sleep(600)
+
+    async def defer():
+        while not began:
+            await asyncio.sleep(0)
+        current_run().defer("1h")
+
+    @scheduler.task(timeout="500ms")
+    async def task():
+        await asyncio.gather(current_run().step("hang", hang), defer())
+
+    task.schedule()
+    assert finish(scheduler, start).outcome == ("deferred" if began else "timeout")
+
+
+def test_a_cancel_ends_items_that_always_overlap(scheduler, start):
+    began, turns = [], itertools.count()
+
+    async def send(item):
+        """Each ends only when the next has begun, or has had the time to."""
+        began.append(turn := next(turns))
+        if turn == 3:
+            await asyncio.to_thread(task.cancel, "k")
+        for _ in range(50):
+            await asyncio.sleep(0.01 * (len(began) == turn + 1))
+
+    @scheduler.task
+    async def task():
+        await asyncio.gather(*(current_run().each(range(9), send, in_doubt="skip") for _ in "ab"))
+
+    task.schedule(key="k")
+    assert finish(scheduler, start).outcome == "cancelled"
+    assert len(began) <= 5
+    assert task.doubts() == []
+
+
+def test_an_item_that_the_task_itself_cuts_off_is_in_doubt(scheduler, start):
+    async def send(item):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(600)
+
+    @scheduler.task
+    async def task():
+        with suppress(asyncio.CancelledError):
+            await asyncio.create_task(current_run().each(["ann"], send, in_doubt="skip"))
+
+    task.schedule()
+    assert finish(scheduler, start).outcome == "ok"
+    assert "'ann' may or may not have been done" in task.doubts()[0].detail
+
+
+@pytest.mark.parametrize("call", ["step", "each"])
+def test_calls_that_only_timing_would_tell_apart_are_refused(scheduler, start, call):
+    async def bill(name):
+        run = current_run()
+        await (run.step("bill", str) if call == "step" else run.each([1], str, in_doubt="skip"))
+
+    @scheduler.task
+    async def task():
+        await asyncio.gather(bill("ann"), bill("bob"))
+
+    task.schedule()
+    assert "two asyncio tasks" in finish(scheduler, start).summary
+
+
+def test_branches_of_different_functions_resume_in_any_order(scheduler, start):
+    sent, order = [], []
+
+    async def mail():
+        await current_run().each([1], lambda n: sent.append("mail"), in_doubt="skip")
+        return await current_run().step("name", str, "mail")
+
+    async def sms():
+        await current_run().each([2], lambda n: sent.append("sms"), in_doubt="skip")
+        return await current_run().step("name", str, "sms")
+
+    @scheduler.task
+    async def task():
+        names = [await asyncio.create_task(branch()) for branch in order]
+        assert order == [sms, mail]
+        return names
+
+    task.schedule(key="k")
+    for order[:] in ([mail, sms], [sms, mail]):
+        task.retry("k")
+        finish(scheduler, start)
+    assert (sent, task.job("k").result) == (["mail", "sms"], ["sms", "mail"])
+
+
+def test_at_shutdown_a_short_async_task_finishes_and_so_is_not_repeated(scheduler, start):
+    began = []
+
+    @scheduler.task
+    async def task():
+        began.append(stopping := scheduler.dispatcher.pool.stop_signal)
+        while not stopping.is_set():
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)
+
+    task.schedule()
+    start()
+    wait_for(lambda: began)
+    scheduler.stop()
+    assert outcomes(task) == ["ok"]

@@ -5,7 +5,9 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
+from decimal import Decimal
 
 import click
 import pytest
@@ -24,6 +26,7 @@ from support import (
     visit,
     wait_for,
 )
+from werkzeug.local import LocalProxy
 
 from piggycron import Scheduler, SchedulerMiddleware, StoreError, current_run
 
@@ -54,10 +57,13 @@ def endless():
         lambda: float("nan"),
         lambda: "\x00\udcff" * 2_000_000,
         endless,
+        lambda: LocalProxy(object),
+        lambda: LocalProxy(ContextVar("unbound")),
+        lambda: (number for number in range(3)),
         lambda: current_run().step("exit", sys.exit),
         lambda: current_run().each([0], sys.exit, in_doubt="skip"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_function_that_has_finished_is_ok_and_runs_once(deploy, clock, problems, finish):
     scheduler = deploy()
@@ -164,6 +170,92 @@ def test_a_transaction_around_the_run_keeps_the_items_that_count_as_done(transac
     task.schedule()
     wait_for(lambda: (scheduler.run_due(), task.resume(), "ok" in outcomes(task))[-1])
     assert sorted(rows) == [0, 1, 2, 3, 4]
+
+
+def test_a_transaction_keeps_finished_work_also_when_other_code_fails(transactional):
+    scheduler, rows = transactional
+
+    def feed():
+        yield from range(3)
+        assert task.history()
+        yield from range(3, 5)
+
+    work = lambda: current_run().each(feed(), scheduler.pending.append, in_doubt="repeat")  # noqa: E731
+    task = scheduler.add(work, name="task")
+    task.schedule(key="k")
+    scheduler.run_due()
+    assert "AssertionError" in task.job("k").error
+    task.retry("k")
+    scheduler.run_due()
+    assert rows == [0, 1, 2, 3, 4]
+
+
+def test_a_step_whose_result_cannot_be_stored_is_not_retried(deploy, clock):
+    scheduler, charges = deploy(), []
+    charge = lambda: charges.append(1) or object()  # noqa: E731
+    task = scheduler.add(lambda: current_run().step("charge", charge), name="task", retries=2)
+    task.schedule(key="k")
+    scheduler.run_due()
+    assert (task.job("k").state, charges) == ("failed", [1])
+    assert "the result of step 'charge' must be JSON" in task.job("k").error
+
+
+class Namesake:
+    def __repr__(self):
+        return "<User: Ann Lee>"
+
+
+@pytest.mark.parametrize(
+    ("items", "cause"),
+    [
+        ([(object(), "en")], "memory address"),
+        ([{"user": [object()]}], "memory address"),
+        ([{"to": "ann", "tags": {"news", "offers"}}], "holds a set"),
+        ([frozenset("ab")], "holds a set"),
+        ([(Namesake(), "en"), (Namesake(), "en")], "is the key of two items"),
+    ],
+    ids=range(5),
+)
+def test_items_that_their_text_does_not_identify_need_a_key(scheduler, items, cause):
+    scheduler.add(lambda: current_run().each(items, bool, in_doubt="skip"), name="t").schedule()
+    [run] = scheduler.run_due()
+    assert run.outcome == "failed"
+    assert cause in run.summary and "key=" in run.summary
+
+
+@pytest.mark.parametrize(
+    "item", [(1, None, START, {"price": Decimal(1)}), ("<seen at 0x1f> twice", {1, 2}), START]
+)
+def test_plain_values_that_come_twice_are_one_item(scheduler, item):
+    work = lambda: current_run().each([item, item], bool, in_doubt="skip")  # noqa: E731
+    scheduler.add(work, name="task").schedule()
+    assert scheduler.run_due()[0].summary == "2 of 2 items, 1 skipped as repeats"
+
+
+def test_a_failed_item_that_has_left_the_list_by_the_next_run_is_reported(scheduler, box):
+    tried = set()
+
+    def send(number):
+        tried.add(number)
+        1 / number
+
+    @scheduler.task
+    def task():
+        current_run().each(sorted({0, 1, 2} - tried), send, in_doubt="skip", rate="2/hour")
+
+    task.schedule()
+    box.advance("2h")
+    assert "'0': ZeroDivisionError" in task.doubts()[0].detail
+
+
+@pytest.mark.parametrize("delay", [0, timedelta(0), "-1s"])
+def test_a_deferral_of_zero_or_less_goes_on_at_once(deploy, delay):
+    scheduler = deploy()
+    task = scheduler.add(lambda: task.history() or current_run().defer(delay), name="task")
+    task.schedule()
+    scheduler.run_due()
+    scheduler.run_due()
+    assert outcomes(task) == ["deferred", "ok"]
 
 
 def test_a_transaction_around_a_run_that_fails_is_rolled_back(transactional):

@@ -91,6 +91,14 @@ def test_a_process_that_dies_is_reported_with_no_further_look(load, tmp_path):
     assert lines(tmp_path / "problems") == ["interrupted"]
 
 
+def test_a_process_that_ends_abruptly_with_status_0_has_succeeded(load, store, tmp_path):
+    more = "scheduler.add(lambda: os._exit(0), name='exits', process=True, retries=1)"
+    scheduler = load(store, more)
+    scheduler.tasks["exits"].schedule_many([{}, {}])
+    assert [run.outcome for run in scheduler.run_due()] == ["ok", "ok"]
+    assert scheduler.tasks["exits"].status().healthy
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -11,7 +11,7 @@ from .._dispatch.process import Report
 from .._model.rows import RunRow
 from .._model.spec import TaskSpec
 from .._model.states import Outcome
-from .._model.transitions import Ending
+from .._model.transitions import INTERRUPTED, Ending
 from .._store import StoreError, Tables
 from .._system import children, pipes
 from .._system.link import Link
@@ -25,6 +25,7 @@ from .working import News
 
 _KILL_GRACE = 2.0
 """Seconds past its timeout that a run has in which to reach a checkpoint."""
+_EXITED = Ending(Outcome.OK, "")
 _KILLED = Ending(Outcome.TIMEOUT, "killed: it ran past its timeout and reached no checkpoint")
 
 
@@ -62,7 +63,7 @@ class Watcher:
             return
         if self._number is None:
             self._tell_launcher(Report.READY.line())
-        self._recover()
+        self._recover(_EXITED if status == 0 and died_in_a_run else INTERRUPTED)
         if self._site.on_problem is not None:
             deliver(self._site, self._spec.name)
         monitors.flush(wait=True)
@@ -123,11 +124,11 @@ class Watcher:
             edit_task(self._store, self._spec, kill_and_record)
         self._worker.kill()
 
-    def _recover(self) -> None:
+    def _recover(self, ending: Ending) -> None:
         # A database server takes a moment to notice that the worker is gone.
         for _ in range(10):
             with self._store.read() as db:
                 run = self._unfinished_run(db)
-            if run is None or recover_if_dead(self._store, self._spec, run):
+            if run is None or recover_if_dead(self._store, self._spec, run, ending):
                 return
             time.sleep(0.05)

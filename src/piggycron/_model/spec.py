@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import tzinfo
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple, TypedDict
@@ -207,4 +207,7 @@ def check_ran(result: Any, *, was_awaited: bool = False) -> Any:
 
 
 def is_awaitable(result: object) -> bool:
-    return result is not None and hasattr(type(result), "__await__")
+    if result is not None and hasattr(type(result), "__await__"):
+        with suppress(Exception):  # a proxy's class has it, whatever it stands for
+            return hasattr(result, "__await__")
+    return False

@@ -34,6 +34,11 @@ class Ending(NamedTuple):
     """Why work that the function finished may be lost."""
 
 
+INTERRUPTED = Ending(
+    Outcome.INTERRUPTED, "its process was killed, or it lost the store, before it could finish"
+)
+
+
 def start(job: JobRow, number: int, now: float) -> JobRow:
     begun_at = now if job.begun_at is None else job.begun_at
     error = job.error if job.failures else None  # its process could not start, and now it has

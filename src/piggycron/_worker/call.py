@@ -6,11 +6,11 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from types import GeneratorType
 from typing import NamedTuple
 
 from .._model import values
 from .._model.rows import ItemRow, RunRow
-from .._model.spec import ItemsFailed
 from .._model.states import Outcome
 from .._model.text import storable
 from .._model.transitions import Ending
@@ -61,6 +61,8 @@ def call(site: Site, control: Control, claim: Claim) -> Ended:
     journal = parts.progress.journal
     progress = journal.text()
     ending = ending._replace(progress=progress, detail=ending.detail or progress or "")
+    if ending.outcome == Outcome.OK and (loose_ends := parts.progress.loose_ends()):
+        ending = ending._replace(doubt="\n".join(filter(None, [ending.doubt, loose_ends])))
     return Ended(claim, control.run, ending, journal.unsaved, journal.undone)
 
 
@@ -111,7 +113,7 @@ class _Call:
         assert control.spec.func is not None
         try:
             result = control.spec.func(**values.decode(control.job.kwargs))
-            if type(result) not in (type(None), str, int, dict):
+            if not _is_final(result):
                 from .progress import wait_for
 
                 result = wait_for(control, result)
@@ -127,7 +129,7 @@ class _Call:
         failure = self._control.stopped or self._error
         if isinstance(failure, Stop) and failure.outcome in (Outcome.STOPPED, Outcome.DEFERRED):
             return True
-        return self._has_progress() and isinstance(failure, Stop | ItemsFailed)
+        return failure is not None and self._has_progress() and not ends_process(failure)
 
     def _has_progress(self) -> bool:
         journal = self._parts.progress and self._parts.progress.journal
@@ -145,6 +147,13 @@ class _Call:
             error = error or RuntimeError("its context did not let it run")
             return Ending(Outcome.FAILED, describe_error(error), error=error)
         return self._returned
+
+
+def _is_final(result: object) -> bool:
+    """Whether it surely shows that the function has run, with nothing left to await."""
+    if type(result) is GeneratorType:
+        return result.__name__ == "<genexpr>"
+    return type(result) in (type(None), str, int, dict)
 
 
 def _doubt(what: str, error: BaseException) -> str:

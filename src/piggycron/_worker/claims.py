@@ -11,15 +11,12 @@ from .._model.rows import JobRow, RunRow
 from .._model.schedules import read_rule
 from .._model.states import FAILURES, ItemState, JobState, Outcome, ProblemKind, Wait
 from .._model.text import storable
-from .._model.transitions import Ending
+from .._model.transitions import INTERRUPTED, Ending
 from .queue import LONGEST_DETAIL, TaskQueue
 from .rates import Limiter
 from .slots import supersede_failures, take_due_slots
 from .terms import Terms
 
-INTERRUPTED = Ending(
-    Outcome.INTERRUPTED, "its process was killed, or it lost the store, before it could finish"
-)
 _EXPIRIES_AT_ONCE = 200
 _PROBLEMS = {
     Outcome.FAILED: ProblemKind.FAILED,

@@ -10,32 +10,17 @@ from typing import Any
 
 from .._model.durations import describe_duration
 from .._model.spec import TaskSpec
-from .._model.states import Outcome, Wait
+from .._model.states import Outcome
 from .._store import Busy, Full, Lock, Room, Store, StoreError, Tables
 from .claims import Claim
+from .scopes import Scope, Stop
 from .terms import RunLost, Terms
 
 _FOLDER_POLL, _SERVER_POLL = 0.02, 0.25
+_SHUTDOWN_GRACE = 2.0
+"""A cancelled task starts again from the top, so a short one had better finish."""
 
-
-class Stop(BaseException):
-    """Ends a run at a checkpoint. Not an Exception, so that a task's handlers let it pass."""
-
-    def __init__(
-        self,
-        outcome: Outcome,
-        reason: str,
-        *,
-        wait: Wait = Wait.RESUME,
-        delay: float = 0.0,
-        until: float | None = None,
-        at_once: bool = False,
-    ) -> None:
-        super().__init__(reason)
-        self.outcome = outcome
-        self.wait, self.delay, self.until = wait, delay, until
-        self.at_once = at_once
-        """Whether it also cancels an async task that is between checkpoints."""
+__all__ = ["Control", "Stop"]
 
 
 class Control:
@@ -47,8 +32,8 @@ class Control:
         self.began = time.monotonic()
         self.stopped: Stop | None = None
         """Once raised, a stop stands even if the task catches it, since work was left undone."""
-        self.unrepeatable = 0
-        """How many "skip" items the task is inside."""
+        self.plain_scope = Scope()
+        """The innermost that was entered outside a coroutine."""
         self.awaiting: Any = None
         """The `Awaiter` that is running a coroutine of this run, if one is."""
         self._locks = locks
@@ -62,6 +47,11 @@ class Control:
 
     def is_forked(self) -> bool:
         return self._owner[0] != os.getpid()
+
+    @property
+    def scope(self) -> Scope:
+        scope: Scope = self.awaiting.scope if self.awaiting else self.plain_scope
+        return scope
 
     def poll(self) -> None:
         """Learn of a pause or a cancel. Those of this process are seen at once."""
@@ -100,22 +90,27 @@ class Control:
         except StoreError as error:
             raise self.stop(Stop(Outcome.STOPPED, str(error))) from None
 
+    def standing_stop(self) -> Stop | None:
+        """A "skip" item is not ended by a stop that was raised beside it."""
+        scope = self.scope
+        return scope.cut_by if scope.is_unrepeatable else self.stopped
+
     def reason_to_stop(self, *, budget: bool) -> Stop | None:
         timeout = self.spec.timeout
-        if self.stopped is not None:
-            return self.stopped
         if timeout is not None and time.monotonic() - self.began > timeout:
             reason = f"ran past its timeout of {describe_duration(timeout)}"
-            return Stop(Outcome.TIMEOUT, reason, at_once=True)
-        if self.unrepeatable:  # yielding here would leave the item in doubt
+            return Stop(Outcome.TIMEOUT, reason, cancels_after=0)
+        if stop := self.standing_stop():
+            return stop
+        if self.scope.is_unrepeatable:  # yielding here would leave the item in doubt
             return None
         if self._cancelled:
-            return Stop(Outcome.CANCELLED, "its job was cancelled", at_once=True)
+            return Stop(Outcome.CANCELLED, "its job was cancelled", cancels_after=0)
         if isinstance(self._trouble, RunLost) or any(lock.lost for lock in self._locks):
-            return Stop(Outcome.STOPPED, "it lost its lock", at_once=True)
+            return Stop(Outcome.STOPPED, "it lost its lock", cancels_after=0)
         if self.terms.stop.is_set():
             reason = "its process is shutting down; it goes on in another"
-            return Stop(Outcome.STOPPED, reason, at_once=True)
+            return Stop(Outcome.STOPPED, reason, cancels_after=_SHUTDOWN_GRACE)
         if self._trouble is not None:  # others may be able to reach the store, and take over
             return Stop(Outcome.STOPPED, str(self._trouble))
         if self._paused:
@@ -129,5 +124,6 @@ class Control:
             raise self.stop(reason)
 
     def stop(self, reason: Stop) -> Stop:
+        self.scope.cut(reason)
         self.stopped = self.stopped or reason
         return self.stopped

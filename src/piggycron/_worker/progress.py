@@ -5,38 +5,24 @@ In a plain task nothing here ever suspends, and `run_through` drives them with n
 
 from __future__ import annotations
 
-import os
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sized
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._model import values
 from .._model.durations import Rate
 from .._model.rows import ItemRow
-from .._model.spec import check_ran, is_awaitable
+from .._model.spec import NO_RETRY, check_ran, is_awaitable
 from .._model.states import ItemState, Wait
 from .._model.text import storable
 from .control import Control
 from .errors import gist, is_clean_exit, is_failure
-from .items import Tally, check_label
+from .items import Tally, check_identity, is_plain_value
 from .journal import Journal
 from .rates import Limiter
-
-_VALUES = (str, int, float, tuple, list, dict, os.PathLike)
-
-
-class _Scope(NamedTuple):
-    """A call is named by what encloses it, and by how often it has been made there."""
-
-    owner: object
-    name: str
-    calls: Counter[str]
-
-
-_scope: ContextVar[_Scope | None] = ContextVar("piggycron_scope", default=None)
+from .scopes import Scope
 
 
 def run_through(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -60,13 +46,25 @@ class Progress:
     def __init__(self, control: Control) -> None:
         self.journal = Journal(control)
         self._control = control
-        self._top = _Scope(self, "", Counter())
+        self._cut_off: list[ItemRow] = []
 
     def name_call(self, call: str) -> str:
-        scope = _scope.get()
-        scope = scope if scope is not None and scope.owner is self else self._top
+        """A call is named by what encloses it, and by how often it has been made there."""
+        control = self._control
+        call = control.awaiting.name_in_branch(call) if control.awaiting else call
+        scope = control.scope
         scope.calls[call] += 1
         return _digest(f"{scope.name} {scope.calls[call]} {call}")
+
+    def loose_ends(self) -> str | None:
+        """What a person must check, even though the task has returned."""
+        ends = [f"{item.value!r} may or may not have been done" for item in self._cut_off]
+        ends += [
+            f"an item failed, and had left the list when the job went on: {item.value}"
+            for item in self.journal.others.values()
+            if item.state == ItemState.FAILED
+        ]
+        return "\n".join(ends) or None
 
     async def step(self, name: str, title: str, func: Callable[..., Any], *args: object) -> Any:
         journal, control = self.journal, self._control
@@ -74,14 +72,14 @@ class Progress:
             await self._use_store(journal.load)
         item = journal.others.pop(name, None)
         if item is None:
-            await self._use_store(journal.before_step)
-            control.obey(budget=journal.has_progressed)
-            result = await self._call(name, func, *args)
-            value = values.encode(f"the result of step {title!r}", result)
-            item = ItemRow(control.job.id, name, ItemState.DONE, value)
-            journal.unsaved.append(item)
-            journal.progress = storable(f"step {title!r:.200} done", 300)
-            await self._use_store(journal.save)
+            with self._under_way(scope := Scope(name, control.scope)):
+                await self._use_store(journal.before_step)
+                control.obey(budget=journal.has_progressed)
+                value = _encode_result(title, await self._call(scope, func, *args))
+                item = ItemRow(control.job.id, name, ItemState.DONE, value)
+                journal.unsaved.append(item)
+                journal.progress = storable(f"step {title!r:.200} done", 300)
+                await self._use_store(journal.save)
         return values.decode(item.value or "null")
 
     async def each(
@@ -104,16 +102,16 @@ class Progress:
         try:
             async for batch in _one_by_one(items) if streams else _all_at_once(items):
                 for item in batch:
-                    label = str(key(item))
+                    label = str(identity := item if key is str else key(item))
                     name = _digest(f"{scope} {label}")
                     if name in done:
                         done.remove(name)
                     elif name in seen:
-                        _count_repeat(tally, label, key is str and not isinstance(item, _VALUES))
+                        _count_repeat(tally, label, key is str and not is_plain_value(item))
                     elif name in journal.others:
                         _count_earlier(tally, journal.others.pop(name))
                     else:
-                        check_label(label)
+                        check_identity(identity)
                         started = ItemRow(
                             control.job.id, name, ItemState.STARTED, storable(label, 200)
                         )
@@ -134,48 +132,53 @@ class Progress:
         tally: Tally,
     ) -> None:
         journal, control, began = self.journal, self._control, False
-        try:
-            await self._use_store(partial(journal.before_item, item if skip else None, limiter))
-            if control.stopped is not None:
-                raise control.stopped
-            began, control.unrepeatable = True, control.unrepeatable + skip
+        with self._under_way(scope := Scope(item.name, control.scope, skip=skip)):
             try:
-                await self._call(item.name, action)
+                await self._use_store(partial(journal.before_item, item if skip else None, limiter))
+                if stop := control.standing_stop():
+                    raise control.stop(stop)
+                began = True
+                await self._call(scope, action)
+                journal.unsaved.append(item._replace(state=ItemState.DONE, value=None))
+            except BaseException as error:
+                stop = scope.cut_by
+                if not began or (stop and stop.wait in (Wait.DEFERRAL, Wait.RATE)):
+                    journal.undone.append(item)
+                elif is_failure(error) and not (stop or control.is_forked()):
+                    failure = storable(f"{item.value!r}: {gist(error)}", 400)
+                    journal.unsaved.append(item._replace(state=ItemState.FAILED, value=failure))
+                    tally.add_failure(failure, error)
+                    return
+                elif skip:
+                    self._cut_off.append(item)
+                raise
             finally:
-                control.unrepeatable -= skip
-            journal.unsaved.append(item._replace(state=ItemState.DONE, value=None))
-        except BaseException as error:
-            stop = control.stopped
-            if not began or (stop and stop.wait in (Wait.DEFERRAL, Wait.RATE)):
-                journal.undone.append(item)
-            elif is_failure(error) and not (stop or control.is_forked()):
-                failure = storable(f"{item.value!r}: {gist(error)}", 400)
-                journal.unsaved.append(item._replace(state=ItemState.FAILED, value=failure))
-                tally.add_failure(failure, error)
-                return
-            raise
-        finally:
-            journal.progress = tally
+                journal.progress = tally
 
-    async def _call(self, name: str, func: Callable[..., Any], *args: object) -> Any:
+    def _under_way(self, scope: Scope) -> AbstractContextManager[None]:
+        awaiting = self._control.awaiting
+        return awaiting.waiting_for(scope) if awaiting else nullcontext()
+
+    async def _call(self, scope: Scope, func: Callable[..., Any], *args: object) -> Any:
         control, result = self._control, None
-        token = _scope.set(_Scope(self, name, Counter()))
         try:
-            result = func(*args)
             if control.awaiting is None:
-                result = wait_for(control, result)
+                outer, control.plain_scope = control.plain_scope, scope
+                try:
+                    result = wait_for(control, func(*args))
+                finally:
+                    control.plain_scope = outer
             else:
-                result = check_ran(
-                    await result if is_awaitable(result) else result, was_awaited=True
-                )
+                with control.awaiting.inside(scope):
+                    result = func(*args)
+                    result = await result if is_awaitable(result) else result
+                check_ran(result, was_awaited=True)
         except SystemExit as exit:
             if control.is_forked() or not is_clean_exit(exit):
                 raise
             result = None
-        finally:
-            _scope.reset(token)
-        if control.stopped is not None:  # the function caught our Stop, and so did not finish
-            raise control.stopped
+        if scope.cut_by is not None:  # the function caught our Stop, and so did not finish
+            raise scope.cut_by
         return result
 
     async def _use_store(self, work: Callable[[], object]) -> None:
@@ -192,6 +195,14 @@ async def _all_at_once(items: Iterable[Any]) -> AsyncIterator[Iterable[Any]]:
 async def _one_by_one(items: Any) -> AsyncIterator[Iterable[Any]]:
     async for item in items:
         yield (item,)
+
+
+def _encode_result(title: str, result: object) -> str:
+    try:
+        return values.encode(f"the result of step {title!r}", result)
+    except (TypeError, ValueError) as error:
+        setattr(error, NO_RETRY, True)  # the work is done, and a retry would only repeat it
+        raise
 
 
 def _count_repeat(tally: Tally, label: str, unclear: bool) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
-from .._model.durations import Duration, describe_duration, parse_duration, parse_rate
+from .._model.durations import Duration, describe_duration, parse_delay, parse_rate
 from .._model.spec import check_function
 from .._model.states import Outcome, Wait
 from .._model.zones import moment
@@ -62,7 +62,7 @@ class Run:
 
     def defer(self, duration: Duration) -> NoReturn:
         """End the run here, and have its job go on after so long, without using a retry."""
-        delay = parse_duration("duration", duration)
+        delay = parse_delay("duration", duration)
         reason = f"deferred for {describe_duration(delay)}"
         raise self._control.stop(Stop(Outcome.DEFERRED, reason, wait=Wait.DEFERRAL, delay=delay))
 

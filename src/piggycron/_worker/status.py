@@ -14,10 +14,10 @@ from .._model.rows import JobRow, RunRow, TaskRow
 from .._model.spec import TaskSpec
 from .._model.states import JobState, Outcome, ProblemKind, Wait
 from .._model.text import printable
+from .._model.transitions import INTERRUPTED
 from .._model.zones import moment
 from .._store import Store, StoreError, Tables, TaskView
 from .assess import Assessment
-from .claims import INTERRUPTED
 from .errors import gist
 from .look import is_free
 from .site import Site, task_lock
