@@ -126,6 +126,34 @@ def test_files_that_a_model_refers_to_are_kept_with_one_query_a_sweep(tmp_path, 
     assert files(tmp_path / "uploads") == ["a/счёт.pdf"]
 
 
+@pytest.mark.parametrize(
+    ("models", "recipe"),
+    [(DJANGO_MODELS, DJANGO), (SQLALCHEMY_MODELS, SQLALCHEMY)],
+    ids=["django", "sqlalchemy"],
+)
+@pytest.mark.parametrize("directory", ["uploads", "../../shared", "uploads/../shared"])
+def test_the_recipes_keep_files_however_links_spell_their_paths(
+    tmp_path, models, recipe, directory
+):
+    plant(tmp_path / "shared", "plain", "v2/linked", "orphan")
+    (tmp_path / "shared/latest").symlink_to("v2")
+    (release := tmp_path / "releases/7").mkdir(parents=True)
+    (tmp_path / "current").symlink_to(release)
+    (release / "uploads").symlink_to(tmp_path / "shared")
+    (release / "shop").mkdir()
+    (release / "shop/models.py").write_text(models)
+    (release / "rules.py").write_text(FIRST + recipe)
+    (release / "site.toml").write_text(
+        'store = "store"\n[tasks.orphans]\nbuiltin = "delete_old_files"\nevery = "daily"\n'
+        f'args = {{ directory = "{directory}", older_than = "1ms", keep = "rules:InUse" }}'
+    )
+    with closing(sqlite3.connect(release / "site.db")) as db, db:
+        db.execute("CREATE TABLE documents (id INTEGER PRIMARY KEY, file)")
+        db.execute("INSERT INTO documents (file) VALUES ('plain'), ('latest/linked'), ('lost')")
+    piggycron(f"--config {tmp_path}/current/site.toml run orphans", release)
+    assert files(tmp_path / "shared") == ["plain", "v2/linked"]
+
+
 @pytest.fixture
 def demo(tmp_path, monkeypatch):
     monkeypatch.setenv("DEMO_VAR", str(tmp_path))

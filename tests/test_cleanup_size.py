@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import tracemalloc
+from datetime import timedelta
 
 import pytest
 from support import python
@@ -20,10 +21,12 @@ from sweeping import (
     stop_after_each_file,
 )
 
+from piggycron import Scheduler
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
 from piggycron.tasks._oldest import Oldest
 from piggycron.tasks._sweep import Sweep
+from piggycron.testing import sandbox
 
 
 @pytest.fixture
@@ -327,3 +330,74 @@ def test_all_hard_links_to_an_old_file_go_before_a_newer_file(
     set_clock(monkeypatch, between + DAY)
     delete_old_files(uploads, trash=tmp_path / "trash" if with_trash else None, **rules)()
     assert files(uploads) == ["newer"]
+
+
+@pytest.mark.parametrize("rule", ["age", "size"])
+@pytest.mark.parametrize("again", ["retries", "run_now"])
+def test_a_sweep_that_failed_starts_again(uploads, tmp_path, monkeypatch, rule, again):
+    stop_after_each_file(monkeypatch)
+    plant(uploads, *"123456")
+    outage = [ConnectionError("database is down")]
+
+    def keep(path):
+        if outage:
+            raise outage[0]
+
+    rules = {"older_than": NEVER, "max_size": "40 B"} if rule == "size" else {}
+    scheduler = Scheduler(tmp_path / "store")
+    cleanup = by_date(uploads, keep=keep, **rules)
+    task = scheduler.add(cleanup, every="1000d", retries=2 * (again == "retries"))
+    with sandbox(scheduler, only=[task]) as box:
+
+        def try_again():
+            box.now += timedelta(days=1)
+            if again == "run_now":
+                task.run_now()
+            return scheduler.run_due()
+
+        [first], [second] = scheduler.run_due(), try_again()
+        outage.clear()
+        [third] = try_again()
+    assert [first.outcome, second.outcome, third.outcome] == ["failed", "failed", "ok"]
+    assert second.summary == first.summary
+    assert "0 errors" in third.summary
+    assert files(uploads) == (list("3456") if rule == "size" else [])
+
+
+def test_a_sweep_that_succeeded_is_not_repeated_when_its_job_is_retried(uploads, tmp_path):
+    cleanup, results = by_date(uploads), []
+    scheduler, task = deploy(tmp_path / "store", lambda: results.append(cleanup().deleted) or 1 / 0)
+    plant(uploads, "first")
+    key = task.schedule()
+    scheduler.run_due()
+    plant(uploads, "second")
+    task.retry(key)
+    scheduler.run_due()
+    assert results == [1, 1]
+    assert files(uploads) == ["second"]
+
+
+@pytest.mark.parametrize("older_than", [NEVER, "15000 days"])
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_no_newer_file_goes_in_place_of_one_for_which_keep_raised(
+    uploads, tmp_path, monkeypatch, older_than, is_paused
+):
+    stop_after_each_file(monkeypatch)
+    plant(uploads, *"123456")
+    os.utime(uploads / "1", (0, 0))
+
+    def keep(path):
+        if path.name == "1":
+            if is_paused:
+                task.pause()
+            raise ConnectionError("database is down")
+
+    cleanup = by_date(uploads, older_than, max_size="40 B", keep=keep)
+    scheduler, task = deploy(tmp_path / "store", cleanup)
+    task.schedule()
+    for _ in range(3):
+        scheduler.run_due()
+        task.resume()
+    assert files(uploads) == list("13456")
+    assert task.history()[0].outcome == "failed"
+    assert "10 bytes is in files for which keep= raised" in task.history()[0].summary

@@ -113,7 +113,7 @@ def test_a_damaged_list_neither_stops_the_emptying_nor_leads_outside(uploads, tr
     plant(trash.parent, "outside")
     facts = (trash.parent / "outside").stat()
     with next(trash.glob(".piggycron-*")).open("a") as listing:
-        listing.write(f'\n[0, {[facts.st_ino, 10, facts.st_mtime_ns]}, "..", "outside"]\n7\n[1, [')
+        listing.write(f'\n[0, {[10, int(facts.st_mtime)]}, "..", "outside"]\n7\n[1, [')
     plant(uploads, "second")
     by_date(uploads, trash=trash)()
     set_clock(monkeypatch, time.time() + 8 * DAY)
@@ -310,3 +310,47 @@ def test_what_a_killed_move_left_in_the_trash_is_emptied(uploads, trash, monkeyp
     set_clock(monkeypatch, time.time() + 8 * DAY)
     by_date(uploads, trash=trash)()
     assert os.listdir(trash) == []
+
+
+def copy_whole_seconds(source, target):
+    """As tar does."""
+    shutil.copyfile(source, target)
+    os.utime(target, (int(os.stat(source).st_mtime),) * 2)
+
+
+def restore(trash, copy):
+    trash.rename(original := trash.with_name("original"))
+    shutil.copytree(original, trash, copy_function=copy)
+
+
+@pytest.mark.parametrize("copy", [shutil.copy2, copy_whole_seconds])
+def test_a_trash_that_was_restored_from_a_backup_is_emptied(uploads, trash, monkeypatch, copy):
+    plant(uploads, "a/photo")
+    os.utime(uploads / "a/photo", (1e9 + 0.75,) * 2)
+    by_date(uploads, trash=trash)()
+    restore(trash, copy)
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    assert by_date(uploads, trash=trash)().deleted == 1
+    assert os.listdir(trash) == []
+
+
+def test_files_that_lost_their_dates_in_the_trash_stay_and_are_counted(uploads, trash, monkeypatch):
+    plant(uploads, "a", "b")
+    by_date(uploads, trash=trash)()
+    restore(trash, shutil.copyfile)
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    assert "left 2 files in the trash whose size or date" in str(by_date(uploads, trash=trash)())
+    assert len(trashed(trash)) == 2
+
+
+def test_a_trash_that_a_moved_folder_left_behind_is_reported(uploads, trash, today, monkeypatch):
+    plant(uploads, "photo")
+    by_date(uploads, trash=trash)()
+    cleanup = by_date(uploads.rename(uploads.with_name("moved")), trash=trash)
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    assert "overdue" not in str(cleanup())
+    set_clock(monkeypatch, time.time() + 8 * DAY)
+    assert f"the trash's folder {today} is overdue" in str(cleanup())
+    assert trashed(trash) == [f"{today}/photo"]
+    shutil.rmtree(trash / today)
+    assert "overdue" not in str(cleanup())

@@ -99,7 +99,8 @@ class Cleanup:
             return CleanupResult(dry_run=True, note=PRETENDED, is_final=True)
         if (run := active_run.get()) is None:
             *_, result = self.legs()
-            _raise_if_too_full(result)
+            if _is_too_full(result):
+                raise OSError(str(result))
         else:
             result = self._sweep_in(run)
         if result.errors:
@@ -129,14 +130,17 @@ class Cleanup:
 
         # What was saved under other rules has another name, and so counts for nothing.
         step = f"sweep {self._rules.root} {self._rules.fingerprint()}"
-        with (
-            closing(Record(run.log, self._rules)) as record,
-            closing(self._begin(run, record.add)) as sweep,
-        ):
-            while not sweep.result.is_final:
-                sweep.adopt(run.step(step, _leg_of_run, sweep))
-                record.flush()
-        return sweep.result
+        with closing(Record(run.log, self._rules)) as record:
+            while True:
+                with closing(self._begin(run, record.add)) as sweep:
+                    while not sweep.result.is_final:
+                        sweep.adopt(run.step(step, sweep.advance, _LEG_SECONDS))
+                        record.flush()
+                if not _has_failed(sweep.result):
+                    return sweep.result
+                # Else it was an earlier attempt that failed, and this one starts again.
+                if sweep.has_advanced:
+                    raise OSError(str(sweep.result))
 
     def _begin(self, memory: Memory, on_file: OnFile) -> Sweep:
         from ._sweep import Sweep
@@ -151,16 +155,11 @@ def _check_places(rules: Rules) -> None:
         check_trash(rules.trash, rules.root)
 
 
-def _leg_of_run(sweep: Sweep) -> object:
-    state, result = sweep.advance(_LEG_SECONDS), sweep.result
-    _raise_if_too_full(result)
-    # Or the disk would fill while every monitor stayed green.
+def _has_failed(result: CleanupResult) -> bool:
+    # Errors count if nothing went, or the disk would fill while every monitor stayed green.
     taken = result.trashed if result.trash_for else result.deleted
-    if result.is_final and result.errors and not taken:
-        raise OSError(str(result))
-    return state
+    return _is_too_full(result) or bool(result.errors and not taken)
 
 
-def _raise_if_too_full(result: CleanupResult) -> None:
-    if (result.no_fit or result.no_room) and not result.dry_run:
-        raise OSError(str(result))
+def _is_too_full(result: CleanupResult) -> bool:
+    return bool(result.no_fit or result.no_room) and not result.dry_run

@@ -12,7 +12,7 @@ from ._disk import Directory, is_gone, is_in_use, is_same_file
 from ._result import CleanupResult
 from ._room import is_out_of_room, why_no_room
 from ._rules import Rules
-from ._trash import Trash
+from ._trash import Spared, Trash
 from ._walk import Folder
 
 OnFile = Callable[[str, bool], object]
@@ -28,6 +28,8 @@ class Disposer:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
         self._keep = rules.keep and _for_one_sweep(rules.keep)
         self._lacked_room = False
+        self.bytes_undecided = 0
+        """In files that stayed only because `keep` raised."""
         self._link_dates: dict[tuple[int, ...], float] = {}
 
     def date(self, facts: os.stat_result) -> float:
@@ -71,12 +73,15 @@ class Disposer:
         for path, outcome in self._trash.empty(now, self._result.dry_run):
             if isinstance(outcome, OSError):
                 self._note(f"(trash) {path}", outcome)
-            elif outcome is not None:
+            elif outcome is Spared.CHANGED:
+                self._result.changed_in_trash += 1
+            elif isinstance(outcome, int):
                 self._result.deleted += 1
                 self._result.bytes_freed += outcome
                 if self._on_file is not None:
                     self._on_file(path, True)
             yield
+        self._result.abandoned_day = self._trash.abandoned_day(now)
 
     def check_room(self) -> None:
         if (trash := self._rules.trash) is not None:
@@ -112,6 +117,7 @@ class Disposer:
         except Exception as error:
             self._result.add_error("/".join(names), f"kept, since keep= raised {error!r:.100}")
             self._result.bytes_stuck += facts.st_size
+            self.bytes_undecided += facts.st_size
             return True
         # A new upload may have taken the name while we asked.
         return not is_same_file(facts, directory.lstat(names[-1]))

@@ -25,6 +25,9 @@ class CleanupResult:
     trashed: int = 0
     bytes_trashed: int = 0
     trash_for: str | None = None
+    changed_in_trash: int = 0
+    abandoned_day: str | None = None
+    """The oldest day in the trash that no task seems to empty."""
     in_use: int = 0
     max_size: int | None = None
     size: int | None = None
@@ -67,6 +70,16 @@ class CleanupResult:
             remarks.append(f"trashed files still use quota for {self.trash_for}")
         if self.trash_for and self.deleted:
             remarks.append(f"{self._deleted()} from the trash")
+        if self.changed_in_trash:
+            remarks.append(
+                f"left {count(self.changed_in_trash, 'file')} in the trash whose size or date "
+                "has changed, for you to delete"
+            )
+        if self.abandoned_day:
+            remarks.append(
+                f"the trash's folder {self.abandoned_day} is overdue, but was filled under "
+                "another task name or directory, so it is for you to delete"
+            )
         if self.taken_for_size:
             remarks.append(f"{count(self.taken_for_size, 'file')} had to go for max_size")
         if self.size is not None and self.max_size is not None and not self.no_fit:

@@ -58,6 +58,11 @@ class Sweep:
         self._seconds = self._deadline = 0.0
         self._work: Generator[None, None, None] | None = None
 
+    @property
+    def has_advanced(self) -> bool:
+        """Whether it has done any work itself, beyond what it adopted."""
+        return self._work is not None
+
     def advance(self, seconds: float) -> dict[str, Any]:
         """Sweep for about so long, and return as JSON how far that got."""
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
@@ -74,15 +79,17 @@ class Sweep:
             "trash": self._trash and asdict(self._trash.place),
             "place": self._walk.place() if self._walk else self._place,
             "size": self._survey.size,
+            "undecided": self._disposer.bytes_undecided,
             "after": None if self._after == FIRST else self._after,
         }
 
     def adopt(self, state: dict[str, Any]) -> None:
         """Take over from what `advance` returned, perhaps in a process that has died."""
-        if self._work is None:
+        if not self.has_advanced:
             self._stage, self._began = Stage(state["stage"]), state["began"]
             vars(self.result).update(state["result"])
             self._place, self._survey.size = state["place"], state["size"]
+            self._disposer.bytes_undecided = state["undecided"]
             self._after = tuple(state["after"]) if state["after"] else FIRST
             if self._trash is not None:
                 self._trash.place = Place(**state["trash"])
@@ -189,17 +196,21 @@ class Sweep:
                 if not is_measured:
                     yield from self._measure()
                 survey, is_measured = self._survey, False
-                for candidate in survey.oldest if survey.size > max_size else ():
+                for candidate in survey.oldest if self._needs_more(max_size) else ():
                     survey.size -= self._take_for_size(descent, candidate)
                     self._after = candidate
-                    if survey.size <= max_size:
+                    if not self._needs_more(max_size):
                         break
                     yield
-                if survey.size <= max_size or survey.has_all:
+                if survey.has_all or not self._needs_more(max_size):
                     break
         self.result.size = survey.size
         if survey.size > max_size:
             self.result.no_fit = self._why_no_fit(max_size)
+
+    def _needs_more(self, max_size: int) -> bool:
+        """A file for which `keep` raised may yet go, so no newer one is taken in its place."""
+        return self._survey.size - self._disposer.bytes_undecided > max_size
 
     def _measure(self) -> Iterator[None]:
         """Walk again, for today's size and the next oldest files.
@@ -225,6 +236,8 @@ class Sweep:
             memory.remember("measuring", None)
         if rules.dry_run:  # what it has taken is still there
             survey.size = self._survey.size
+        elif self._after == FIRST:  # what the age rule could not take is in line again
+            self.result.bytes_stuck = self._disposer.bytes_undecided = 0
         self._survey, self._deadline = survey, time.monotonic() + self._seconds
 
     def _measure_files(self, folder: Folder, survey: Survey) -> None:
@@ -264,6 +277,18 @@ class Sweep:
         return size
 
     def _why_no_fit(self, max_size: int) -> str:
+        size = self._survey.size
+        if self._needs_more(max_size):
+            causes = self._what_is_left()
+        else:
+            undecided = describe_size(min(self._disposer.bytes_undecided, size))
+            causes = [f"{undecided} is in files for which keep= raised"]
+        return (
+            f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
+            f"{describe_size(size)} left, {' and '.join(causes)}"
+        )
+
+    def _what_is_left(self) -> list[str]:
         size, young = self._survey.size, min(self._survey.young, self._survey.size)
         stuck, causes = min(self.result.bytes_stuck, size - young), []
         if stuck:
@@ -273,7 +298,4 @@ class Sweep:
             causes.append(f"{describe_size(young)} is younger than min_age ({age})")
         if protected := size - young - stuck:
             causes.append(f"{describe_size(protected)} is protected by the rules")
-        return (
-            f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
-            f"{describe_size(size)} left, {' and '.join(causes)}"
-        )
+        return causes

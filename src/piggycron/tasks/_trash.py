@@ -9,11 +9,13 @@ from __future__ import annotations
 import json
 import os
 import re
+import stat
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import count
 from typing import Any, BinaryIO
 
@@ -22,6 +24,17 @@ from ._rules import Rules
 
 _LONGEST_MOVE = 10
 """In seconds. A younger placeholder may belong to a sweep that is still running."""
+_GRACE = 7 * 86400
+"""In seconds. Another task that shares the trash gets so long to empty a day that is due."""
+_LIST_NAME = re.compile(r"\.piggycron-\w{8}-(?P<day>\d{4}-\d\d-\d\d)-\w+-(?P<milliseconds>\d+)")
+
+
+class Spared(Enum):
+    """Why a listed file was not deleted."""
+
+    ABSENT = auto()
+    TOO_YOUNG = auto()
+    CHANGED = auto()
 
 
 @dataclass
@@ -70,7 +83,7 @@ class Trash:
     ) -> Directory | None:
         """The folder to move the file to, or None if its path is taken under that number."""
         now = time.time()
-        day = time.strftime("%Y-%m-%d", time.gmtime(now))
+        day = _day_of(now)
         listing = self._open_list(day)
         folders = [day if number == 1 else f"{day}_{number}", *names[:-1]]
         try:
@@ -97,21 +110,33 @@ class Trash:
             self._day, self._list = day, open(path, "ab", buffering=0)  # noqa: SIM115
         return self._list
 
-    def empty(self, now: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | None]]:
+    def empty(self, now: float, dry_run: bool) -> Iterator[tuple[str, int | OSError | Spared]]:
         """Delete what has been here for long enough.
 
-        Yields each listed path with the bytes freed, the error met, or None if it was not there.
+        Yields each listed path with the bytes freed, the error met, or why it was spared.
         """
         with closing(self):
             for identity, names, cutoff in self._due(now, dry_run):
+                outcome: int | OSError | Spared
                 try:
-                    outcome: int | OSError | None = self._delete(identity, names, cutoff, dry_run)
+                    outcome = self._delete(identity, names, cutoff, dry_run)
                 except OSError as error:
-                    outcome = None if is_gone(error) else error
-                    self.place.is_needed |= outcome is not None
+                    outcome = Spared.ABSENT if is_gone(error) else error
+                self.place.is_needed |= isinstance(outcome, OSError) or outcome is Spared.TOO_YOUNG
                 if not dry_run:
                     self._remove_empty(names[:-1])
                 yield "/".join(names), outcome
+
+    def abandoned_day(self, now: float) -> str | None:
+        """The oldest that another task listed and should long since have emptied."""
+        days = (
+            listing["day"]
+            for listing in self._all_lists()
+            if not listing.string.startswith(self._prefix)
+            and listing["day"] < _day_of(max(0, now - int(listing["milliseconds"]) / 1000 - _GRACE))
+            and os.path.isdir(os.path.join(self._path, listing["day"]))
+        )
+        return min(days, default=None)
 
     def _due(self, now: float, dry_run: bool) -> Iterator[tuple[object, list[str], float]]:
         for name in self._lists():
@@ -140,25 +165,27 @@ class Trash:
         return max(self._trash_for, promised)
 
     def _lists(self) -> list[str]:
-        ours = re.compile(rf"{re.escape(self._prefix)}\d{{4}}-\d\d-\d\d-\w+-\d+").fullmatch
+        names = (listing.string for listing in self._all_lists())
+        return sorted(n for n in names if n.startswith(self._prefix) and n >= self.place.name)
+
+    def _all_lists(self) -> list[re.Match[str]]:
         try:
-            names = os.listdir(self._path)
+            return list(filter(None, map(_LIST_NAME.fullmatch, os.listdir(self._path))))
         except FileNotFoundError:
             return []
-        return sorted(name for name in names if ours(name) and name >= self.place.name)
 
     def _delete(
         self, identity: object, names: list[str], cutoff: float, dry_run: bool
-    ) -> int | None:
+    ) -> int | Spared:
         directory = self._descent.to(names[:-1])
         facts = directory.lstat(names[-1])
-        if _identity(facts) != identity:
-            if is_placeholder(facts) and not dry_run:
-                self.place.is_needed |= not _remove_placeholder(directory, names[-1], cutoff)
-            return None
+        if _identity(facts) != identity or not stat.S_ISREG(facts.st_mode):
+            if not is_placeholder(facts):
+                return Spared.CHANGED
+            is_removed = dry_run or _remove_placeholder(directory, names[-1], cutoff)
+            return Spared.ABSENT if is_removed else Spared.TOO_YOUNG
         if facts.st_ctime >= cutoff:  # it may have been put back, and trashed again
-            self.place.is_needed = True
-            return None
+            return Spared.TOO_YOUNG
         if not dry_run:
             directory.unlink(names[-1])
         return facts.st_size
@@ -179,7 +206,12 @@ def _remove_placeholder(directory: Directory, name: str, cutoff: float) -> bool:
 
 
 def _identity(facts: os.stat_result) -> list[int]:
-    return [facts.st_ino, facts.st_size, facts.st_mtime_ns]
+    """What a backup keeps of a file: not its inode, and not always fractions of a second."""
+    return [facts.st_size, facts.st_mtime_ns // 10**9]
+
+
+def _day_of(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(moment))
 
 
 def _parse(line: bytes) -> list[Any] | None:
