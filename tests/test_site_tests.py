@@ -193,3 +193,59 @@ def test_a_tests_run_due_cleans_temporary_folders_and_never_the_sites_own(mysite
         """,
     )
     assert_untouched(mysite)
+
+
+DJANGO_SITE = {
+    "settings.py": 'SECRET_KEY, INSTALLED_APPS = "x", ["shop"]',
+    "shop/__init__.py": """
+        import os, piggycron
+        task = piggycron.Scheduler(os.path.abspath("store")).add(print)
+        task.schedule()
+    """,
+    "test_shop.py": """
+        import django.test, shop
+        class One(django.test.SimpleTestCase):
+            def test_it(self):
+                shop.task.schedule()
+        class Two(One): ...
+    """,
+}
+
+
+def run_django_script(folder, name, code, *arguments):
+    (folder / "shop").mkdir()
+    for path, text in {**DJANGO_SITE, name: code}.items():
+        (folder / path).write_text(textwrap.dedent(text))
+    env = {**os.environ, "DJANGO_SETTINGS_MODULE": "settings"}
+    command = [sys.executable, name, *arguments]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("call", ["django.setup()", "execute_from_command_line(['', 'check'])"])
+def test_a_django_script_whose_argument_is_test_uses_the_real_store(tmp_path, call):
+    code = f"import django\nfrom django.core.management import execute_from_command_line\n{call}"
+    run_django_script(tmp_path, "mailing.py", code, "test")
+    assert (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("manage.py", "django.setup()"),
+        ("shopctl.py", "multiprocessing.set_start_method('fork')"),
+        ("shopctl.py", "multiprocessing.set_start_method('spawn')"),
+    ],
+)
+def test_djangos_test_command_spares_the_store_while_apps_load_and_in_workers(
+    tmp_path, name, first
+):
+    code = f"""
+        import django, multiprocessing
+        from django.core.management import execute_from_command_line
+        if __name__ == "__main__":
+            {first}
+            execute_from_command_line()
+    """
+    run_django_script(tmp_path, name, code, "test", "--parallel=2")
+    assert not (tmp_path / "store").exists()

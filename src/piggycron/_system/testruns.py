@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
 from types import FrameType
@@ -78,11 +79,27 @@ test_run = _TestRun()
 
 
 def _under_django() -> bool:
-    if "django.core.management" in sys.modules and sys.argv[1:2] == ["test"]:
+    if "django.core.management" in sys.modules and _is_test_command():
         return True
     # Django has no public sign that its test environment is set up.
     state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
     return hasattr(state, "saved_data")
+
+
+def _is_test_command() -> bool:
+    """Any script may have "test" for its first argument, so it must be Django that reads it."""
+    if sys.argv[1:2] != ["test"]:
+        return False
+    # The command loads its runner, and so does each parallel worker, before that loads any app.
+    if "django.test.runner" in sys.modules or os.path.basename(sys.argv[0]) == "manage.py":
+        return True
+    # The command itself is loaded after the apps.
+    return any(
+        frame.f_globals.get("__name__") == "django.core.management"
+        and frame.f_locals.get("subcommand") == "test"
+        for innermost in sys._current_frames().values()  # noqa: SLF001
+        for frame in _outwards(innermost)
+    )
 
 
 def _under_flask() -> bool:
@@ -109,9 +126,13 @@ def _unittest_case() -> object:
     import inspect
 
     case_class = getattr(sys.modules.get("unittest"), "TestCase", ())
-    frame: FrameType | None = inspect.currentframe()
-    while frame is not None:
+    for frame in _outwards(inspect.currentframe()):
         if frame.f_code.co_name == "run" and isinstance(frame.f_locals.get("self"), case_class):
             return frame.f_locals["self"]
-        frame = frame.f_back
     return None
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
