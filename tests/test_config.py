@@ -2,6 +2,7 @@ import sys
 import time
 
 import pytest
+from sweeping import files, plant
 
 from piggycron import Scheduler
 from piggycron._loader import load_scheduler
@@ -107,3 +108,25 @@ def test_a_drive_letter_is_part_of_the_apps_path(tmp_path, monkeypatch):
     (folder / "on_a_drive.py").write_text(code)
     found = load_scheduler(f"{folder}/on_a_drive.py:ours")
     assert found is sys.modules.pop("on_a_drive").ours
+
+
+def test_keep_gets_paths_as_the_config_file_was_named(tmp_path, monkeypatch):
+    """A keep that compares them with paths of that spelling would else protect nothing."""
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    plant(tmp_path / "release/uploads", "wanted", "orphan")
+    (current := tmp_path / "current").symlink_to(tmp_path / "release")
+    wanted = str(current / "uploads/wanted")
+    (current / "linked_rules.py").write_text(f"keep = lambda path: str(path) == {wanted!r}")
+    rules = '"1d", age_from = "modified", keep = "linked_rules:keep"'
+    (current / "site.toml").write_text(CLEANUP.replace('"1ms"', rules), encoding="utf-8")
+    Scheduler.from_toml(current / "site.toml").run_due()
+    assert files(current / "uploads") == ["wanted"]
+
+
+@pytest.mark.parametrize(
+    "store", ['"Server=db;Pwd=hunter2"', '["mysql://u:hunter2@db/x"]', '{ password = "hunter2" }']
+)
+def test_a_store_of_the_wrong_shape_is_refused_without_its_password(load, store):
+    with pytest.raises(ValueError, match="store") as refusal:
+        load(f"store = {store}")
+    assert "hunter2" not in str(refusal.value)

@@ -64,6 +64,24 @@ def test_any_password_is_read_back_and_none_is_ever_shown():
     assert read > 1000
 
 
+@pytest.mark.parametrize(
+    "store",
+    [
+        b"mysql://u:hunter2@db/site",
+        ("mysql://u:hunter2@db/site",),
+        {"NAME": "site", "PASSWORD": "hunter2"},
+        "Server=db;Pwd=hunter2",
+        "host=db passwd=hunter2",
+        "host=db secret=hunter2",
+        "u/hunter2@db",
+    ],
+)
+def test_a_store_of_another_shape_is_refused_unshown(store):
+    with pytest.raises((TypeError, ValueError), match="store") as refusal:
+        Scheduler(store)
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_url_that_was_made_into_a_path_is_refused_unshown():
     with pytest.raises(ValueError, match="a URL like") as refusal:
         Scheduler(Path("postgresql://u:hunter2@db/site"))

@@ -56,6 +56,7 @@ def within(place: str) -> Iterator[None]:
 
 def load_toml(make: type[Scheduler], path: PathLike) -> Scheduler:
     file = absolute_path("the config file", path)
+    # Links stay as they are spelt, since a site's `keep` may compare paths with that spelling.
     reader = ConfigReader(os.path.dirname(file))
     with within(file):
         site = _read(file)
@@ -165,7 +166,9 @@ class ConfigReader:
         return dict(value)
 
     def path(self, key: str, path: object) -> str:
-        if not isinstance(path, str) or not path.strip():
+        if not isinstance(path, str):  # not shown, since it may hold a database's password
+            raise ValueError(f"{key} must be a path, in quotes, not {type(path).__name__}")
+        if not path.strip():
             raise ValueError(f"{key} = {path!r} must be a path, in quotes")
         if ("\\" in path and os.sep != "\\") or not path.isprintable():
             raise ValueError(f"{key} = {path!r} has a backslash; write paths with forward slashes")

@@ -56,14 +56,16 @@ def check_url(option: str, value: object) -> str:
 
 
 def absolute_path(option: str, value: object) -> str:
+    """A value that is no path may be a database's address, so it is shown only if it cannot be."""
     if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{option} must be a path, not {value!r}")
+        raise TypeError(f"{option} must be a path, not {type(value).__name__}")
     path = os.path.expanduser(os.fsdecode(value))
     if not path.strip():
         raise ValueError(f"{option} is empty; give an absolute path")
     if not os.path.isabs(path) or "\x00" in path:
+        named = option if re.search("[@=]", path) else f"{option}={path!r}"
         raise ValueError(
-            f"{option}={path!r} must be an absolute path, since servers differ in their working "
+            f"{named} must be an absolute path, since servers differ in their working "
             "directory; start it from Path(__file__).resolve().parent"
         )
     drive, rest = os.path.splitdrive(path)

@@ -28,7 +28,7 @@ PATIENCE = 10.0
 def is_url(location: object) -> bool:
     """Also if it is mistyped, so that no message about a path shows its password."""
     text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
-    mistyped = not os.path.isabs(text) and re.search(r":.*@|(?i:password) *=", text)
+    mistyped = not os.path.isabs(text) and re.search(r":.*@|(?i:password|passwd|pwd) *=", text)
     return bool("://" in text or mistyped)
 
 
