@@ -50,6 +50,44 @@ def test_the_same_signs_as_values_are_passed_on(tmp_path, argv, output):
     assert run_command(argv, timeout="30s", cwd=tmp_path)() == output
 
 
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["echo", "x", ">$HOME/f.txt"],
+        ["echo", "x", ">>${LOG}"],
+        ["echo", "x", ">dump-$(date +%F).sql"],
+        ["echo", "x", "> f.txt"],
+        ["echo", "x", "> /dev/null 2>&1"],
+        ["echo", "x", "|gzip"],
+        ["echo", "x", "| /bin/gzip -9 > f.gz"],
+        ["grep", "x", "log", "> f.txt"],
+        ["sh", "-c", "echo x", ">", "f"],
+        ["sh", "-c", "echo", "x", ">", "f"],
+        ["bash", "-lc", "echo $HOME", "|", "gzip"],
+    ],
+    ids=" ".join,
+)
+def test_shell_syntax_is_refused_also_within_an_item_or_after_a_shells_line(argv):
+    with pytest.raises(ValueError, match="sh -c"):
+        run_command(argv, timeout="1s")
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["echo", ">=1.0", ">1.0rc1", "<2.0.dev1", "> 1.5", ">$5", "</p>", "<a@example.org>"],
+        ["echo", "> Thanks.", "> see f.txt", "|a|b|", "|foo", "|gzip|xz", "| sort | name |"],
+        ["grep", "-E", "|gzip", "log"],
+        ["grep", "-e", "x", "-e", "> f.txt", "log"],
+        ["sh", "-c", 'echo "$0"', ">"],
+        ["bash", "-ec", 'for word; do echo "$word"; done', "bash", ">", "f"],
+    ],
+    ids=" ".join,
+)
+def test_text_that_only_resembles_shell_syntax_is_accepted(argv):
+    run_command(argv, timeout="1s")
+
+
 def test_any_argument_is_refused_or_arrives_unchanged():
     choose = random.Random(1)
     for _ in range(40):

@@ -11,17 +11,35 @@ _SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 # These hand their arguments to a shell, which then sees the operators.
 _PASS_TO_A_SHELL = {"cmd", "powershell", "pwsh", "ssh"}
 _SEPARATORS = {"|", "|&", "||", "&&", ";"}
-# Joined to its target, only what looks like a file: "<html>", ">=2" and ">chr1" are plain text.
-_REDIRECTION = r"&|<<<?|(?:[\d&]?>>?|<)(?:&[\d-]|(?=.*[./])(?=.*[a-zA-Z])[\w./~-]+)?"
+_OPERATOR = r"&|<<<?|(?:[\d&]?>>?|<)(?:&[\d-])?"
+_EXPANSION = r"\$[A-Za-z_]|\$\{\w+\}|\$\([^()]*\)"
+# A slash, an extension or a variable marks a file: "<html>", ">1.0rc1" and ">chr1" are plain text.
+_FILE = rf"(?!v?\d+\.\d)(?=.*[a-zA-Z])(?=\S*(?:/|\.\w|\$))(?:{_EXPANSION}|[\w./~-])+"
+_REDIRECTION = rf"(?:[\d&]?>>?|<) *{_FILE}(?: 2>&1)?"
+# Only into a well-known program, since "|foo" may be a pattern.
+_PIPE = (
+    r"\| *(?:/[\w/]*/)?(?:gzip|gunzip|pigz|bzip2|xz|zstd|gpg|tee|logger|mailx?|sendmail|xargs"
+    r"|grep|sed|awk|sort|uniq|head|tail|wc|mysql|psql)(?: [^|]*)?"
+)
+_READS_ARGUMENTS = r"\$\{?[!#]?[\d@*#]|\b(?:for|getopts|source)\b|(?<![^\s;&|])\. "
 _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 _CRLF = "has Windows line endings (CRLF); save it with Unix ones (LF)"
 
 
 def check_no_shell_syntax(argv: list[str]) -> None:
-    if _name(argv[0]) in _PASS_TO_A_SHELL or (_name(argv[0]) in _SHELLS and argv[1:2] == ["-c"]):
-        return  # what follows a shell's own command line is data for it
-    for place, argument in enumerate(argv):
-        if _is_separator(argv, place) or re.fullmatch(_REDIRECTION, argument):
+    if _name(argv[0]) in _PASS_TO_A_SHELL:
+        return
+    first = 0
+    if _name(argv[0]) in _SHELLS and len(argv) > 2 and re.fullmatch("-[a-z]*c", argv[1]):
+        if re.search(_READS_ARGUMENTS, argv[2]):
+            return  # what follows the shell's line is data for it
+        first = 3
+    for place, argument in enumerate(argv[first:], first):
+        if (
+            _is_separator(argv, place)
+            or re.fullmatch(_OPERATOR, argument)
+            or _is_clause(argv, place)
+        ):
             raise ValueError(
                 f"argv: {argument!r} means something only to a shell, and none is used. Give the "
                 "whole line to sh -c, as in ['sh', '-c', 'mysqldump site > site.sql'] (on Windows, "
@@ -35,6 +53,14 @@ def _is_separator(argv: list[str], place: int) -> bool:
         return False
     ends_an_action = argv[place] == ";" and not _FIND_ACTIONS.isdisjoint(argv[:place])
     return not (ends_an_action or argv[place + 1].startswith("-"))
+
+
+def _is_clause(argv: list[str], place: int) -> bool:
+    """A sign with its target in one item. As grep's pattern, that is text to look for."""
+    if not re.fullmatch(f"{_REDIRECTION}|{_PIPE}", argv[place]):
+        return False
+    is_pattern = argv[place - 1] == "-e" or all(word.startswith("-") for word in argv[1:place])
+    return not (is_pattern and _name(argv[0]).endswith("grep"))
 
 
 def explain_start(error: OSError, argv: list[str], cwd: str | None) -> str:
