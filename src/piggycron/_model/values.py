@@ -56,8 +56,8 @@ def preview(text: str, limit: int = 300) -> str:
 
 def _too_large(what: str) -> ValueError:
     return ValueError(
-        f"{what} must fit in {LARGEST:,} bytes of JSON; "
-        "keep the data elsewhere and pass its id or path"
+        f"{what} must fit in {LARGEST:,} bytes of JSON, in which a character outside ASCII takes "
+        "6 and an emoji 12; keep the data elsewhere and pass its id or path"
     )
 
 
