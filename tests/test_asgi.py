@@ -209,6 +209,26 @@ def test_the_wrong_kind_of_app_is_refused(scheduler, middleware, app, advice):
         middleware(app, scheduler)
 
 
+def test_a_poke_during_startup_runs_an_async_task_on_the_apps_loop(scheduler):
+    loops = []
+
+    @scheduler.task(every="1h")
+    async def warm_up():
+        loops.append(asyncio.get_running_loop())
+
+    async def app(scope, receive, send):
+        await receive()
+        loops.append(asyncio.get_running_loop())
+        scheduler.poke()
+        await asyncio.to_thread(wait_for, warm_up.history)
+
+    async def receive():
+        return {"type": "lifespan.startup"}
+
+    asyncio.run(asgi.SchedulerMiddleware(app, scheduler)({"type": "lifespan"}, receive, None))
+    assert loops[0] is loops[1]
+
+
 def test_an_app_that_breaks_as_it_starts_still_fails_its_startup(scheduler):
     async def app(*call):
         raise TypeError("a middleware got a wrong argument")

@@ -61,3 +61,33 @@ def test_a_server_that_is_stopped_lets_a_run_reach_its_checkpoint(host, site):
         server.terminate()
         server.wait(30)
     assert [run.outcome for run in site.history()] == ["stopped"]
+
+
+LOOP_VIEW = """
+import asyncio
+from django.urls import reverse
+from shop.api import task
+
+loops = []
+
+@task
+async def compare():
+    return [asyncio.get_running_loop() in loops, await User.objects.acount(), reverse("home")]
+
+async def ask(request):
+    loops.append(asyncio.get_running_loop())
+    return HttpResponse((await compare.aenqueue()).id)
+
+urlpatterns += [path("ask", ask)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("host", "is_shared"), [(gunicorn(), False), (uvicorn, True)], ids=["wsgi", "asgi"]
+)
+def test_an_async_task_runs_on_the_views_loop_only_under_asgi(host, is_shared, site):
+    site.add("urls.py", LOOP_VIEW)
+    site.add("settings.py", "FORCE_SCRIPT_NAME = '/shop'")
+    with serving(host, site.folder) as server:
+        get(server.port, "/ask")
+        assert wait_for(site.history)[0].detail == str([is_shared, 0, "/shop/"])

@@ -20,6 +20,8 @@ def test_the_backend_keeps_the_contract(api, tmp_path):
             "shop.tasks.flaky": {{"retries": 2}},
             "shop.tasks.unstorable": {{"retries": 2}},
             "shop.tasks.overrun": {{"timeout": "50ms"}},
+            "shop.tasks.overrun_async": {{"timeout": "50ms"}},
+            "shop.tasks.pay": {{"timeout": "50ms", "retries": 1}},
         }}
     """
     Site(tmp_path, settings).python(
@@ -103,6 +105,83 @@ def test_the_settings_can_switch_off_a_decorators_schedule(tmp_path):
     site.add("shop/tasks.py", "@task(every='1h')\ndef tick(n=0): return n")
     site.run("from shop.tasks import tick; tick.enqueue(5); scheduler.run_due()")
     assert [run.detail for run in site.history()] == ["5"]
+
+
+def test_a_task_that_is_switched_off_keeps_its_other_options(tmp_path):
+    settings = """
+        PIGGYCRON["tasks"] = {
+            "shop.seldom.rare": {"every": "1h", "rate": "2/hour", "enabled": False},
+            "shop.gone.task": {"every": "1h", "enabled": False},
+            "again": {"call": "shop.seldom.rare", "every": "1h", "enabled": False},
+        }
+    """
+    code = """
+        from shop.seldom import rare
+        print(len(scheduler.run_due()))
+        rare.enqueue(), rare.enqueue(), rare.enqueue()
+        print(len(scheduler.run_due()))
+    """
+    assert Site(tmp_path, settings).run(code).split() == ["0", "2"]
+
+
+TWINS = """
+import functools
+from .api import task
+
+def purge(dry=False): return dry
+@functools.wraps(purge)
+def preview(): return purge(dry=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("in_module", "elsewhere", "path"),
+    [
+        ("task(purge), task(preview)", "", "shop.twins.purge"),
+        ("task(purge)", "twins.task(twins.preview)", "shop.twins.purge"),
+        ("task(lambda: 1), task(lambda: 2)", "", "shop.twins.<lambda>"),
+    ],
+    ids=["wrapper", "wrapper in another module", "lambdas"],
+)
+def test_two_functions_with_one_path_are_refused(in_module, elsewhere, path, tmp_path):
+    site = Site(tmp_path)
+    site.add("shop/twins.py", TWINS + in_module)
+    output = site.run(f"from shop import twins; {elsewhere}", status=1)
+    assert f"task {path!r}: two different functions have this path" in output
+
+
+def test_one_function_may_be_declared_again_and_a_reload_runs_the_new_code(tmp_path):
+    site = Site(tmp_path)
+    site.add("shop/edited.py", "from .api import task\n@task\ndef version(): return 'old'")
+    code = """
+        import importlib, pathlib
+        from shop import edited
+        old, file = edited.version, pathlib.Path(edited.__file__)
+        edited.task(priority=1)(old.func).enqueue()
+        scheduler.run_due()
+        file.write_text(file.read_text().replace("old", "newer"))
+        importlib.reload(edited).version.enqueue()
+        old.using(priority=2).enqueue()
+        scheduler.run_due()
+    """
+    site.run(code)
+    assert [run.detail for run in site.history()] == ["old", "newer", "newer"]
+
+
+def test_a_database_without_autocommit_loses_no_job(tmp_path):
+    code = """
+        from django.db import transaction
+        from shop.tasks import echo
+        with transaction.atomic():
+            echo.enqueue("kept")
+        transaction.commit()
+        transaction.set_autocommit(True)
+        with transaction.atomic():
+            echo.enqueue("rolled back")
+            transaction.set_rollback(True)
+        print(*(job.kwargs["args"] for job in scheduler.tasks["shop.tasks.echo"].jobs()))
+    """
+    assert Site(tmp_path, "DATABASES['default']['AUTOCOMMIT'] = False").run(code) == "['kept']"
 
 
 def test_a_slow_task_holds_up_no_other_and_when_killed_is_reported_and_failed(folder):

@@ -70,10 +70,10 @@ class SchedulerMiddleware(Middleware):
 
         async def answer(message: _Message) -> None:
             if message["type"] == "lifespan.startup.complete":
-                self._meet_loop()
                 self._dispatcher.note_serving(None)
             await send(message)
 
+        self._meet_loop()  # the app's startup may poke
         try:
             await self.app(scope, listen, answer)
         except Exception as error:

@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import pickle
+import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -20,6 +22,7 @@ from hypothesis import strategies as st
 from shop import tasks
 from shop.api import api, exceptions, signals, task
 
+from piggycron import current_run
 from piggycron.django import TaskBackend, schedule_on_commit, site_scheduler
 from piggycron.testing import sandbox
 
@@ -179,8 +182,9 @@ def test_a_value_that_cannot_be_stored_fails_the_result_with_no_retry(kind, erro
     assert result.errors[0].exception_class is error
 
 
-def test_a_timeout_fails_the_result(heard):
-    assert finished(tasks.overrun.enqueue()).errors[0].exception_class is TimeoutError
+@pytest.mark.parametrize("name", ["overrun", "overrun_async"])
+def test_a_timeout_fails_the_result(name, heard):
+    assert finished(getattr(tasks, name).enqueue()).errors[0].exception_class is TimeoutError
     assert heard[-1] == ("finished", TaskBackend, "FAILED")
 
 
@@ -213,15 +217,25 @@ def test_djangos_logger_gets_the_error(name, caplog):
     assert isinstance(record.exc_info[1], tasks.OutOfStock | ValueError)
 
 
-def test_a_receiver_that_raises_fails_no_task():
-    def broken(**kwargs):
-        raise RuntimeError
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda: 1 / 0,
+        lambda: sys.exit(1),
+        lambda: current_run().defer("1h"),
+        lambda: time.sleep(0.3),
+    ],
+    ids=["raises", "exits", "stops the run", "outlasts the timeout"],
+)
+def test_no_receiver_fails_or_repeats_a_function_that_has_returned(act):
+    def receive(**kwargs):
+        act()
 
-    signals.task_finished.connect(broken)
+    signals.task_finished.connect(receive)
     try:
-        assert finished(tasks.echo.enqueue()).status == "SUCCESSFUL"
+        assert finished(tasks.pay.enqueue()).status == "SUCCESSFUL"
     finally:
-        signals.task_finished.disconnect(broken)
+        signals.task_finished.disconnect(receive)
 
 
 def test_higher_priority_goes_first_and_then_the_order_of_arrival():
@@ -321,10 +335,13 @@ def test_a_stored_schedule_runs_a_django_task():
 
 
 def test_a_job_made_by_hand_must_fit():
-    with pytest.raises(TypeError, match="only when scheduled with arguments"):
-        scheduler.tasks["shop.tasks.leave"].run_now()
-    with pytest.raises(TypeError, match="do not fit"):
-        scheduler.tasks["shop.tasks.describe"].schedule(kwargs={"word": "misplaced"})
+    leave = scheduler.tasks["shop.tasks.leave"]
+    with pytest.raises(TypeError, match=r"only when scheduled with arguments .*'code'"):
+        leave.run_now()
+    with pytest.raises(TypeError, match=r'do not fit.*\{"args": \[...\], "kwargs": \{...\}\}'):
+        leave.schedule(kwargs={"code": 0})
+    leave.schedule(kwargs={"kwargs": {"code": 0}})
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]
 
 
 def twice_a_day(): ...

@@ -33,7 +33,11 @@ def schedule_on_commit(task: Task[..., Any], **arguments: Any) -> str:
 
 
 def _is_in_transaction(connection: Any) -> bool:
-    """The one that a TestCase wraps each test in never commits, and is not the site's own."""
+    """One whose commit Django will tell us of."""
+    # A site without autocommit commits by hand, and Django then calls no callback.
+    if not (connection.settings_dict["AUTOCOMMIT"] or connection.commit_on_exit):
+        return False
+    # The one that a TestCase wraps each test in never commits, and is not the site's own.
     return any(not getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
 
 

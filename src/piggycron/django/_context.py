@@ -28,10 +28,14 @@ def like_a_command() -> Iterator[None]:
         yield
 
 
+def use_site_prefix() -> None:
+    urls.set_script_prefix(settings.FORCE_SCRIPT_NAME or "/")
+
+
 @contextmanager
 def _site_urls() -> Iterator[None]:
     prefix, urlconf = urls.get_script_prefix(), urls.get_urlconf()
-    urls.set_script_prefix(settings.FORCE_SCRIPT_NAME or "/")
+    use_site_prefix()
     urls.set_urlconf(None)
     try:
         yield

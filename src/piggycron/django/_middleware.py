@@ -69,21 +69,28 @@ class SchedulerMiddleware:
         return self._dispatcher.poke("request")
 
     def _on_first_request(self, **details: object) -> None:
-        request_started.disconnect(dispatch_uid=__name__)
+        # Only ASGI has a scope. Under WSGI, async_to_sync makes a loop that ends with its call.
+        if "scope" in details:
+            async_to_sync(_meet_server)(self._dispatcher)
         self._dispatcher.note_serving(None)
-        if "scope" in details and _is_uvicorns(signal.getsignal(signal.SIGTERM)):
-            async_to_sync(_stop_runs_before_uvicorn)(self._dispatcher)
+        # Last, so that a request that comes meanwhile starts no task before the loop is known.
+        request_started.disconnect(dispatch_uid=__name__)
+
+
+async def _meet_server(dispatcher: Dispatcher) -> None:
+    """A coroutine in order to run on the server's loop, and so in the thread that has signals."""
+    dispatcher.loop = asyncio.get_running_loop()
+    _stop_runs_before_uvicorn(dispatcher)
 
 
 def _is_uvicorns(handler: object) -> bool:
     return str(getattr(handler, "__module__", "")).startswith("uvicorn.")
 
 
-async def _stop_runs_before_uvicorn(dispatcher: Dispatcher) -> None:
+def _stop_runs_before_uvicorn(dispatcher: Dispatcher) -> None:
     """uvicorn ends its process with no exit hooks, and Django has no lifespan to hear of that.
 
-    So runs get their chance to stop first, while the server goes on serving. This is a coroutine
-    in order to run in the main thread, as setting a signal's handler must.
+    So runs get their chance to stop first, while the server goes on serving.
     """
     loop, shut_down = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
     if not (callable(shut_down) and _is_uvicorns(shut_down)):

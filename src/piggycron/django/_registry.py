@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import _thread
+import inspect
 import pkgutil
 import sys
 from contextlib import suppress
 from datetime import UTC
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from django.conf import settings
 
@@ -17,11 +19,32 @@ from ._apis import is_django_task
 from ._runner import Runner, options_of
 
 
+class _Origin(NamedTuple):
+    """One execution of a module."""
+
+    module: str | None
+    code: CodeType | None
+
+    def is_rerun_of(self, earlier: _Origin) -> bool:
+        """As by a reload, a second try at an import, or a later statement in a shell."""
+        return self.module == earlier.module and self.code is not earlier.code
+
+
+def _running_module() -> _Origin:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return _Origin(frame.f_globals.get("__name__"), frame.f_code) if frame else _Origin(None, None)
+
+
 class _Registry:
     def __init__(self) -> None:
         self.unscheduled: set[str] = set()
-        """Paths whose schedule is switched off in the settings. They can still be enqueued."""
+        """Paths that the settings switch off, and that had no Django task when those were read."""
         self._tasks: dict[str, Any] = {}
+        self._origins: dict[str, _Origin] = {}
+        self._functions: set[tuple[str, object]] = set()
+        """With those from before a reload, which other modules may still hold."""
         self._scheduler: Scheduler | None = None
         self._mutex = _thread.RLock()
 
@@ -29,17 +52,32 @@ class _Registry:
         return self._tasks.get(path)
 
     def note(self, task: Any) -> None:
-        """Copies made by `using` come here too. Raises TypeError or ValueError for its options."""
+        """Copies made by `using` come here too. Raises TypeError or ValueError for a mistake."""
         path = task.module_path
         with self._mutex:
-            if path in self._tasks:
+            if (path, task.func) in self._functions:
                 return
-            if options := options_of(task):
-                with naming_task(path):
+            origin = _running_module()
+            with naming_task(path):
+                if path in self._origins and not origin.is_rerun_of(self._origins[path]):
+                    raise ValueError(
+                        "two different functions have this path, and a job knows its function by "
+                        "nothing else; define each with def, under a name of its own"
+                    )
+                if options := options_of(task):
                     Runner(task).check_schedule(options)
+            if options:
                 declare(Runner(task), {**options, "name": path}, UTC)  # type: ignore[typeddict-item]
-            self._tasks[path] = task
+            self._functions.add((path, task.func))
+            self._tasks[path], self._origins[path] = task, origin
+            self._replace_reloaded(task)
             self._declare(task)
+
+    def _replace_reloaded(self, task: Any) -> None:
+        specs = self._scheduler.dispatcher.site.specs.values() if self._scheduler else ()
+        for spec in specs:
+            if isinstance(spec.func, Runner) and spec.func.task.module_path == task.module_path:
+                spec.func.task = task
 
     def declare_on(self, scheduler: Scheduler) -> None:
         """Until now tasks have waited, so that those with an entry in the settings get that."""

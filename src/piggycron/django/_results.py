@@ -16,9 +16,9 @@ from django.conf import settings
 from .._model.records import Job
 from .._model.rows import JobRow, RunRow
 from .._model.states import FAILURES, JobState
+from .._model.transitions import INTERRUPTED
 from .._model.zones import moment
 from .._store import KEPT_RUNS, Tables
-from .._worker.claims import INTERRUPTED
 from .._worker.control import Stop
 from ._apis import api_of
 

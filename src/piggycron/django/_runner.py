@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.conf import settings
 
@@ -15,20 +14,35 @@ from .._model import transitions, values
 from .._model.spec import NO_RETRY
 from .._model.states import JobState, Outcome
 from .._model.transitions import Ending
+from .._system.log import logger
 from .._worker.control import Stop
 from .._worker.current import current_run
-from .._worker.errors import describe_error, is_clean_exit
+from .._worker.errors import describe_error, ends_process, is_clean_exit
 from .._worker.queue import TaskQueue
 from ._apis import TASK_OPTIONS, api_of
+from ._context import use_site_prefix
 from ._results import as_json, failed_runs, to_result
 
-# What a job's kwargs hold.
-_ARGS, *_OTHERS = (
+_FIELDS = [
     inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
     for name in ("args", "kwargs", "enqueued_at", "queue", "backend", "run_after")
-)
-_FIELDS = inspect.Signature([_ARGS, *_OTHERS])
-_FIELDS_WITH_ARGS = inspect.Signature([_ARGS.replace(default=_ARGS.empty), *_OTHERS])
+]
+
+
+class _JobSignature(inspect.Signature):
+    """What a job's kwargs hold. Its errors are for someone who makes a job by hand."""
+
+    def __init__(self, misfit: str | None) -> None:
+        """`misfit` says why the function cannot do without arguments, if it cannot."""
+        super().__init__(_FIELDS)
+        self._misfit = misfit
+
+    def bind(self, /, *args: Any, **fields: Any) -> inspect.BoundArguments:
+        if fields.keys() - self.parameters.keys():
+            raise TypeError('give a Django task\'s arguments as {"args": [...], "kwargs": {...}}')
+        if self._misfit and fields.keys().isdisjoint(("args", "kwargs")):
+            raise TypeError(self._misfit)
+        return super().bind(*args, **fields)
 
 
 def options_of(task: Any) -> dict[str, Any]:
@@ -44,8 +58,7 @@ class Runner:
         self.task = task
         self.defaults = as_json(task, defaults or {})
         """The keyword arguments of the jobs that its declared schedule makes."""
-        # So that a job with no arguments, as by "run now", is refused if the function needs some.
-        self.__signature__ = _FIELDS_WITH_ARGS if self._misfit() else _FIELDS
+        self.__signature__ = _JobSignature(self._misfit())
 
     def _misfit(self) -> str | None:
         try:
@@ -64,8 +77,6 @@ class Runner:
     def __call__(self, **fields: object) -> Any:
         """The attempt reads them from its job, with all else that a `TaskResult` tells."""
         attempt = _Attempt(self)
-        if inspect.iscoroutinefunction(self.task.func):
-            return self._await(attempt)
         attempt.announce()
         try:
             value = attempt.call()
@@ -74,15 +85,6 @@ class Runner:
             raise
         return attempt.succeed(value)
 
-    async def _await(self, attempt: _Attempt) -> Any:
-        await sync_to_async(attempt.announce)()  # receivers may use the ORM
-        try:
-            value = await attempt.call()
-        except BaseException as error:
-            await sync_to_async(attempt.fail)(error)
-            raise
-        return await sync_to_async(attempt.succeed)(value)
-
 
 class _Attempt:
     def __init__(self, runner: Runner) -> None:
@@ -90,6 +92,7 @@ class _Attempt:
         site, run = config.scheduler.dispatcher.site, current_run()
         self._runner, self._spec = runner, site.spec(run.task)
         self._api = api_of(runner.task)
+        self._control = run._control  # noqa: SLF001
         with site.store.read(background=True) as db:
             # Jobs with one key run one at a time, so this is ours.
             jobs = db.jobs_with_key(run.task, run.key)
@@ -105,9 +108,26 @@ class _Attempt:
         self._send(self._api.signals.task_started, self._result)
 
     def call(self) -> Any:
+        if inspect.iscoroutinefunction(self._result.task.func):
+            from .._worker.progress import wait_for
+
+            # Only the function is awaited, so that no receiver's time can get it cancelled.
+            [value] = wait_for(self._control, self._await_function())
+        else:
+            value = self._call_function()
+        if self._control.stopped is not None:  # it stands, though the function caught it
+            raise self._control.stopped
+        return value
+
+    def _call_function(self) -> Any:
         result = self._result
         context = [self._api.base.TaskContext(task_result=result)] * result.task.takes_context
         return result.task.func(*context, *result.args, **result.kwargs)
+
+    async def _await_function(self) -> list[Any]:
+        """The value comes in a list, so that only `succeed` judges it."""
+        use_site_prefix()  # asgiref hides that of the run's thread from the app's loop
+        return [await self._call_function()]
 
     def succeed(self, value: object) -> Any:
         try:
@@ -121,11 +141,14 @@ class _Attempt:
         return value
 
     def fail(self, error: BaseException) -> None:
+        if ends_process(error):
+            return
+        error = self._control.stopped or error  # an async task knows a stop only as a cancellation
         if is_clean_exit(error):
             self._end(Ending(Outcome.OK, ""))
         elif isinstance(error, Stop):
             self._end(Ending(error.outcome, str(error)))
-        elif isinstance(error, Exception | SystemExit):
+        else:
             self._end(Ending(Outcome.FAILED, describe_error(error), error=error))
 
     def _end(self, ending: Ending) -> None:
@@ -134,7 +157,18 @@ class _Attempt:
         job = transitions.settle(self._job, self._run, ending, self._spec, now, self._next_slot)
         if job.state != JobState.WAITING:
             result = to_result(self._runner.task, job, self._failed, self._runner.defaults)
+            self._send_finished(result)
+
+    def _send_finished(self, result: Any) -> None:
+        """The outcome is settled, so not even a receiver's exit or checkpoint may change it."""
+        stopped = self._control.stopped
+        try:
             self._send(self._api.signals.task_finished, result)
+        except BaseException as error:
+            if ends_process(error):
+                raise
+            logger().exception("task %r: a receiver of task_finished failed", self._spec.name)
+        self._control.stopped = stopped
 
     def _send(self, signal: Any, result: Any) -> None:
         task = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from django.conf import settings
@@ -52,12 +53,23 @@ class SettingsReader(ConfigReader):
             return self.table("tasks", self._setting().get("tasks", {}))
 
     def add_task(self, scheduler: Any, name: str, given: object) -> None:
+        if self._switches_off_django_task(name, given):  # its jobs can still be enqueued
+            given = {**self.table(name, given), "enabled": True, "every": None, "cron": None}
         try:
             super().add_task(scheduler, name, given)
             if name not in scheduler.tasks:  # "enabled": False
                 registry.unscheduled.add(name)
         except ConfigError as error:
             raise ConfigError(f"PIGGYCRON: {error}") from None
+
+    def _switches_off_django_task(self, name: str, given: object) -> bool:
+        if not isinstance(given, dict) or given.get("enabled") is not False:
+            return False
+        path = given.get("name", name)
+        with suppress(TypeError, ValueError):  # what is switched off may have left the code
+            named: Any = self._named_by(path, {})
+            return is_django_task(named) and named.module_path == path
+        return False
 
     def take_function(self, name: str, table: dict[str, Any]) -> Callable[..., Any]:
         if "command" in table:

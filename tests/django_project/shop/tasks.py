@@ -1,3 +1,4 @@
+import asyncio
 import os
 import sys
 
@@ -61,6 +62,16 @@ def unstorable(kind):
 @task
 def overrun():
     until_released(current_run().checkpoint)
+
+
+@task
+async def overrun_async():
+    await asyncio.Event().wait()
+
+
+@task
+async def pay():
+    calls.append("paid")
 
 
 @task
