@@ -41,6 +41,40 @@ def test_a_commands_output_is_its_runs_log(entry, tmp_path):
     assert run.summary == "hello Ann Lee"
 
 
+COMMAND = """
+from django.core.management import BaseCommand
+
+class Command(BaseCommand):
+    def add_arguments(self, parser):
+        parser.add_argument({flag!r}, action="store_true", dest="sure")
+
+    def handle(self, sure, **options):
+        {body}
+"""
+
+
+def log_of_command(folder, body, flag="--no-input"):
+    site = with_task(folder, {"command": "mine", "every": "1h"})
+    site.add("shop/management/commands/mine.py", COMMAND.format(flag=flag, body=body))
+    site.run("scheduler.run_due()")
+    return site.history()[0].log
+
+
+@pytest.mark.parametrize(
+    ("flag", "is_given"), [("--no-input", True), ("--noinput", True), ("--no-input-file", False)]
+)
+def test_no_input_is_given_whatever_the_command_calls_its_value(flag, is_given, tmp_path):
+    assert log_of_command(tmp_path, "return str(sure)", flag) == f"{is_given}\n"
+
+
+def test_a_commands_output_takes_bytes_as_a_real_stream_does(tmp_path):
+    body = (
+        "out = self.stdout; out.write('caf', ending=''); "
+        "[out.buffer.write(bytes([byte])) for byte in '\\xe9'.encode(out.encoding)]; out.write('!')"
+    )
+    assert log_of_command(tmp_path, body) == "caf\xe9!\n"
+
+
 def test_a_command_that_fails_keeps_its_log_and_reaches_the_admins(tmp_path):
     site = with_task(tmp_path, {"command": "greet nobody", "every": "1h"})
     site.add("settings.py", "ADMINS = [('Ann', 'ann@example.org')]")
@@ -103,6 +137,7 @@ def task_is(table):
         (task_is({"command": "gret"}), "E002", "no command 'gret'. Did you mean 'greet'"),
         (task_is({"command": "greet x --tims 2"}), "E002", "unrecognized arguments: --tims"),
         (task_is({"command": "greet x", "args": {"tims": 2}}), "E002", "tims"),
+        (task_is({"command": "greet", "args": {"name": "x"}}), "E002", "'name' is a positional"),
         ("INSTALLED_APPS.remove('piggycron.django')", "E003", "INSTALLED_APPS"),
         ("TASKS['default']['OPTIONS'] = {'retries': 1}", "E004", "under its dotted path"),
         ("MIDDLEWARE = []", "W001", "piggycron.django.SchedulerMiddleware"),

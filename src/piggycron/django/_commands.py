@@ -6,10 +6,12 @@ import io
 import os
 import shlex
 import sys
+from argparse import PARSER, Action, ArgumentParser
 from collections.abc import Callable
 from typing import Any
 
 from .._model.text import suggest
+from .._system.pipes import text_decoder
 from .._worker.current import active_run
 
 _LONGEST_LINE = 10_000
@@ -28,9 +30,10 @@ class ManagementCommand:
     def __call__(self) -> str | None:
         """Gives the last line of output, as the run's summary."""
         run = active_run.get()
-        with _Lines(run.log if run else sys.stdout.write) as output:
+        lines = _Lines(run.log if run else sys.stdout.write)
+        with io.TextIOWrapper(lines, "utf-8", "backslashreplace", write_through=True) as output:
             self._call(self._load(), stdout=output, stderr=output)
-        return output.last
+        return lines.last
 
     def check(self) -> None:
         """Raises what a run would raise for a wrong name or wrong arguments."""
@@ -49,10 +52,34 @@ class ManagementCommand:
     def _call(self, command: Any, **streams: object) -> None:
         from django.core.management import call_command
 
-        options = {"no_color": True, **streams}
-        if command.create_parser("", self._name).get_default("interactive"):
-            options["interactive"] = False  # nobody is there to answer
-        call_command(command, *self._args, **{**options, **self._options})
+        parser = command.create_parser("", self._name)
+        _refuse_positionals(parser, self._options)
+        options = {"no_color": True, **streams, **self._options}
+        call_command(command, *_no_input(parser), *self._args, **options)
+
+
+def _arguments_of(parser: ArgumentParser) -> list[Action]:
+    return parser._actions  # noqa: SLF001  # argparse has no public list, so Django reads this too
+
+
+def _no_input(parser: ArgumentParser) -> list[str]:
+    """The command's flag for when nobody is there to answer, if it has one."""
+    switches = [argument for argument in _arguments_of(parser) if argument.nargs == 0]
+    flags = {flag for switch in switches for flag in switch.option_strings}
+    return sorted(flags & {"--no-input", "--noinput"})[:1]
+
+
+def _refuse_positionals(parser: ArgumentParser, options: dict[str, Any]) -> None:
+    """`call_command` cannot take a required one by name, and does not say so."""
+    for argument in _arguments_of(parser):
+        if argument.required and not argument.option_strings and argument.dest in options:
+            raise TypeError(
+                f'{argument.dest!r} is a positional argument, which a dict of "args" cannot give; '
+                'put its value in "command", after the command\'s name'
+            )
+        if argument.nargs == PARSER and isinstance(argument.choices, dict):
+            for subcommand in argument.choices.values():
+                _refuse_positionals(subcommand, options)
 
 
 def _words(key: str, value: object) -> list[str]:
@@ -65,22 +92,30 @@ def _words(key: str, value: object) -> list[str]:
     raise TypeError(f"{key} = {value!r:.120} must be text, or a list of words")
 
 
-class _Lines(io.TextIOBase):
+class _Lines(io.RawIOBase):
     """Passes whole lines on, since a command may write one in several pieces."""
+
+    name = "<the run's log>"
 
     def __init__(self, log: Callable[[str], object]) -> None:
         self.last: str | None = None
         self._log, self._unfinished = log, ""
+        self._decoder = text_decoder()
 
-    def write(self, text: str) -> int:
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        text = self._decoder.decode(chunk := bytes(data))
         lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
         if newline:
             self._pass_on(lines)
         if len(self._unfinished) > _LONGEST_LINE:
             self._finish_line()
-        return len(text)
+        return len(chunk)
 
     def close(self) -> None:
+        self._unfinished += self._decoder.decode(b"", final=True).removesuffix("\n")
         self._finish_line()
         super().close()
 
