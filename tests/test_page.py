@@ -279,6 +279,17 @@ def test_running_a_task_again_asks_first(scheduler, box, owner):
     assert len(task.history()) == 2
 
 
+@pytest.mark.parametrize(
+    "end", [lambda: current_run().defer("1h"), lambda: 1 / 0], ids=["deferred", "awaiting a retry"]
+)
+def test_starting_a_job_over_asks_first(scheduler, owner, end):
+    scheduler.add(end, name="task", every="daily", retries=1, retry_delay="1h")
+    scheduler.run_due()
+    question = owner.open().press("Run now")
+    assert "it may do again" in question.text
+    assert "Run it again" in question.buttons
+
+
 def test_a_question_that_has_gone_stale_is_put_again(scheduler, box, owner):
     scheduler.add(print, every="daily")
     scheduler.run_due()

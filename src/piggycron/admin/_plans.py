@@ -117,7 +117,7 @@ class TaskPlanner:
         else:
             title, button = f"Run {self._name} again?", "Run it again"
             effect = "starts from the beginning"
-        repeats = job is None and queue.row.runs > 0
+        repeats = job.begun_at is not None and not job.resumable if job else queue.row.runs > 0
         text = f"{self._tell_of(latest)}The new run {effect}."
         text += " Whatever the task did before, such as sending mail, it may do again." * repeats
         return Plan(
