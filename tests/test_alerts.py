@@ -12,8 +12,10 @@ from contextlib import contextmanager
 import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
+from servers import serving, uwsgi_without_threads
 from support import (
     free_port,
+    get,
     kill,
     make_certificate,
     outcomes,
@@ -173,6 +175,7 @@ def test_a_mail_server_that_never_answers_is_given_up_on(monkeypatch):
     ("mistake", "cause"),
     [
         ({"to": "admin"}, "to='admin'"),
+        ({"to": "a@b\xfccher.example"}, "beyond ASCII.*xn--"),
         ({"to": []}, "must be an address"),
         ({"sender": "a@b.c\nBcc: x@y.z"}, "sender="),
         ({"smtp": "smtp://u:hunter2\xa7@host"}, "beyond ASCII"),
@@ -227,6 +230,45 @@ def test_pings_are_sent_before_a_short_process_exits(monitor, tmp_path):
     """
     python(code, tmp_path, monitor[1])
     assert len(monitor[0]) == 2
+
+
+LONG_RUN = """
+import os, pathlib, time
+from piggycron import Scheduler, SchedulerMiddleware, current_run
+from werkzeug import Response
+
+HERE = pathlib.Path(__file__).parent
+scheduler = Scheduler(HERE / "store")
+application = SchedulerMiddleware(Response(), scheduler)
+
+@scheduler.task(every="1h", monitor=os.environ["MONITOR"])
+def task():
+    for number in range(100):
+        current_run().log(number)
+    for _ in range(3000):
+        if (HERE / "release").exists():
+            return
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("news", ["log", "start"])
+def test_without_threads_a_run_is_heard_of_while_it_goes_on(folder, monitor, news):
+    pings, url = monitor
+    (folder / "app.py").write_text(LONG_RUN)
+    store = Scheduler(folder / "store").dispatcher.site.store
+
+    def log_is_stored():
+        with store.read() as db:
+            return any((run.log or "").endswith("99\n") for run in db.unfinished_runs(None))
+
+    with serving(uwsgi_without_threads(), folder, MONITOR=url) as server:
+        get(server.port)
+        wait_for(log_is_stored if news == "log" else lambda: pings)
+        assert "/id?create=1" not in pings
+        (folder / "release").touch()
+        wait_for(lambda: len(pings) == 2)
+    assert pings == ["/id/start?create=1", "/id?create=1"]
 
 
 def test_a_dead_monitor_holds_up_no_run_and_its_url_is_not_logged(scheduler, caplog):

@@ -54,6 +54,11 @@ def _addresses(option: str, given: object) -> list[str]:
         pairs = getaddresses([text.replace(";", ",").strip(", \r\n") for text in texts])
     if not pairs or not all(re.fullmatch(r"[^@\s]+@[^@\s]+", address) for _, address in pairs):
         raise ValueError(f"{option}={given!r:.120} must be an address such as 'me@example.org'")
+    if not all(address.isascii() for _, address in pairs):
+        raise ValueError(
+            f"{option}={given!r:.120} has a letter beyond ASCII in an address; "
+            "write such a domain in its form that starts with xn--"
+        )
     return [formataddr(pair) for pair in pairs]
 
 

@@ -17,6 +17,7 @@ from .._system.log import logger
 
 _TIMEOUT = 5.0
 _LONGEST_BACKLOG = 50
+_START = "/start"
 _ENDINGS = {Outcome.OK: "", Outcome.EXPIRED: "/fail", **dict.fromkeys(FAILURES, "/fail")}
 
 
@@ -35,7 +36,8 @@ class _Outbox:
     def add(self, path: str) -> None:
         with self._mutex:
             self.paths.append(path)
-            if self.is_sending or not hosts.threads_run():
+            # A start is followed by a run and a flush, through which any server lets a thread work.
+            if self.is_sending or not (path == _START or hosts.threads_run()):
                 return
             with suppress(RuntimeError):
                 threads.start_thread(partial(self.send, float("inf")))
@@ -67,7 +69,7 @@ in_forked_child(_outboxes.clear)
 
 def announce(store: Store, spec: TaskSpec, outcome: Outcome) -> None:
     """A run that yields has neither succeeded nor failed."""
-    path = "/start" if outcome == Outcome.RUNNING else _ENDINGS.get(outcome)
+    path = _START if outcome == Outcome.RUNNING else _ENDINGS.get(outcome)
     if spec.monitor and path is not None and not store.is_scratch:
         _outboxes.setdefault(spec.monitor, _Outbox(spec.monitor)).add(path)
 
@@ -75,6 +77,7 @@ def announce(store: Store, spec: TaskSpec, outcome: Outcome) -> None:
 def flush(*, wait: bool) -> None:
     """Send what no thread is sending. With `wait`, also wait for threads, as before an exit."""
     deadline = time.monotonic() + _TIMEOUT
+    wait = wait or not hosts.threads_run()  # they would stand still until the next request
     for outbox in list(_outboxes.values()):
         if not outbox.is_sending:
             outbox.send(deadline)

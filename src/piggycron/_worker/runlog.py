@@ -10,12 +10,13 @@ from contextlib import suppress
 
 from .._model.text import storable
 from .._store import Store, StoreError
-from .._system import hosts, threads
+from .._system import threads
 
 LONGEST_LOG = 20_000
 
 _PROMPT_SAVES = 5
 _SAVE_EVERY = 1.0
+_LONGEST_SAVE = 30.0
 
 
 class StoredLog:
@@ -25,6 +26,7 @@ class StoredLog:
         self._store, self._run = store, (task, number)
         self._pid = os.getpid()
         self._mutex = _thread.RLock()
+        self._late_save = threads.real_lock()
         self._head = self._tail = ""
         self._left_out = 0
         self._saves, self._saved_at = 0, 0.0
@@ -43,7 +45,8 @@ class StoredLog:
             is_time = self._saves < _PROMPT_SAVES or time.monotonic() - self._saved_at > _SAVE_EVERY
         if is_time and not (self._is_saving or _is_on_event_loop()):
             self.save()
-        elif not self._save_is_planned and hosts.threads_run():
+        elif not self._save_is_planned:
+            # While a run goes on, a thread does too, even on a server without threads.
             self._save_is_planned = True
             with suppress(RuntimeError):
                 threads.start_thread(self._save_later)
@@ -51,8 +54,9 @@ class StoredLog:
     def _save_later(self) -> None:
         time.sleep(_SAVE_EVERY / 4)
         self._save_is_planned = False
-        if not self._is_closed:
-            self.save()
+        with self._late_save:
+            if not self._is_closed:
+                self.save()
 
     def save(self) -> None:
         # Saving may log in its turn, as database drivers do.
@@ -70,6 +74,9 @@ class StoredLog:
 
     def close(self) -> str:
         self._is_closed = True
+        # Once the run is over, its server may freeze a thread in the middle of a transaction.
+        if threads.acquire(self._late_save, _LONGEST_SAVE):
+            self._late_save.release()
         return self._text()
 
 
