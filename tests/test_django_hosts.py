@@ -72,7 +72,7 @@ loops = []
 
 @task
 async def compare():
-    return [asyncio.get_running_loop() in loops, await User.objects.acount(), reverse("home")]
+    return [asyncio.get_running_loop() in loops, reverse("home"), await User.objects.acount()]
 
 async def ask(request):
     loops.append(asyncio.get_running_loop())
@@ -90,4 +90,4 @@ def test_an_async_task_runs_on_the_views_loop_only_under_asgi(host, is_shared, s
     site.add("settings.py", "FORCE_SCRIPT_NAME = '/shop'")
     with serving(host, site.folder) as server:
         get(server.port, "/ask")
-        assert wait_for(site.history)[0].detail == str([is_shared, 0, "/shop/"])
+        assert wait_for(site.history)[0].detail == str([is_shared, "/shop/", 0])
