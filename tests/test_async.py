@@ -2,8 +2,11 @@
 
 import asyncio
 import itertools
+import os
+import random
 import sys
 import threading
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -376,3 +379,55 @@ def test_at_shutdown_a_short_async_task_finishes_and_so_is_not_repeated(schedule
     wait_for(lambda: began)
     scheduler.stop()
     assert outcomes(task) == ["ok"]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PIGGYCRON_TEST_LIVES", 100)) // 10))
+def test_whatever_happens_beside_it_an_item_is_done_once_or_is_in_doubt(
+    scheduler, start, clock, seed
+):
+    rng, began, ended = random.Random(seed), Counter(), Counter()
+    branches = [[f"{branch}{number}" for number in range(4)] for branch in "abc"]
+    upsets = rng.choices(["none", "none", "defer", "fail", "pause", "nest"], k=12)
+    join = rng.choice([asyncio.gather, in_a_group])
+
+    async def dawdle():
+        for _ in range(rng.randrange(3)):
+            await asyncio.sleep(0.002)
+
+    async def send(item):
+        upset = upsets.pop() if upsets else "none"
+        assert upset != "fail"
+        if upset == "defer":
+            current_run().defer("1 min")
+        began[item] += 1
+        await dawdle()
+        if upset == "pause":
+            await asyncio.to_thread(task.pause)
+        elif upset == "nest":
+            await current_run().step("inner", dawdle)
+        ended[item] += 1
+
+    @clock.drives(scheduler).task(retries=20, retry_delay="1s")
+    async def task():
+        rates, each = [None, None, "2/hour"], current_run().each
+        await join(
+            *(each(b, send, in_doubt="skip", rate=r) for b, r in zip(branches, rates, strict=True))
+        )
+
+    task.schedule(key="k")
+    for _ in range(30):
+        if task.job("k").state != "done":
+            finish(scheduler, start)
+            task.resume()
+            clock.move(hours=7)
+    doubts = " ".join(doubt.detail for doubt in task.doubts())
+    assert task.job("k").state == "done"
+    assert began == Counter(itertools.chain(*branches))
+    assert all(bool(ended[item]) != (repr(item) in doubts) for item in began)
+    assert join is in_a_group or not doubts  # a group cancels the rest when one fails
+
+
+async def in_a_group(*coroutines):
+    async with asyncio.TaskGroup() as group:
+        for coroutine in coroutines:
+            group.create_task(coroutine)

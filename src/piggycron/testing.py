@@ -19,7 +19,7 @@ from ._scheduler import Scheduler
 from ._store import Store
 from ._system.testruns import test_run
 from ._task import Task
-from ._worker.control import Stop
+from ._worker.scopes import Stop
 from ._worker.terms import Terms
 
 __all__ = ["Sandbox", "go_live", "sandbox"]

@@ -10,9 +10,9 @@ import asyncio
 import math
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -34,6 +34,8 @@ class Awaiter:
         self._outcome: Future[Any] = Future()
         self._base = control.scope
         self._under_way: set[Scope] = set()
+        self._branches: list[Any] = []
+        """The asyncio task of each call of `step` or `each` that has not ended."""
         self._has_returned = False
 
     def wait_for(self, awaitable: Awaitable[Any]) -> Any:
@@ -74,11 +76,24 @@ class Awaiter:
         finally:
             async_scope.reset(token)
 
+    async def drive(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """Await a call of `step` or `each`, which must not outlive the run."""
+        with closing(call):
+            self._refuse_if_over()
+            self._branches.append(branch := asyncio.current_task())
+            try:
+                return await call
+            finally:
+                self._branches.remove(branch)
+
+    def _refuse_if_over(self) -> None:
+        if self._has_returned and self.scope not in self._under_way:
+            raise asyncio.CancelledError
+
     @contextmanager
     def waiting_for(self, scope: Scope) -> Iterator[None]:
-        """The run does not end before this step or item does, and starts none afterwards."""
-        if self._has_returned and scope.outer is self._base:
-            raise asyncio.CancelledError
+        """The run does not end before this step or item does."""
+        self._refuse_if_over()
         self._under_way.add(scope)
         try:
             yield
@@ -151,11 +166,19 @@ class Awaiter:
             outcome = None, error
         self._has_returned = True
         try:
-            while self._under_way:  # in other branches, which `gather` does not wait for
-                await asyncio.sleep(0.005)
+            await self._end_branches()
         finally:
             self._outcome.set_result(outcome)
             self._errands.put(lambda: None)  # wakes the waiting thread
+
+    async def _end_branches(self) -> None:
+        """When one branch raises, `gather` leaves the others running."""
+        while self._under_way:
+            await asyncio.sleep(0.005)
+        for branch in set(self._branches):
+            branch.cancel()
+        while self._branches:
+            await asyncio.sleep(0.005)
 
 
 def _fulfil(errand: Future[Any], work: Callable[[], Any]) -> None:

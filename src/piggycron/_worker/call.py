@@ -16,10 +16,11 @@ from .._model.text import storable
 from .._model.transitions import Ending
 from .._system.testruns import TestedRun, tested_run
 from .claims import Claim
-from .control import Control, Stop
+from .control import Control
 from .current import active_run
 from .errors import as_text, describe_error, ends_process, is_clean_exit
 from .run import Run, RunParts
+from .scopes import Stop
 from .site import Site
 
 _LONGEST_SUMMARY = 1000

@@ -20,8 +20,6 @@ _FOLDER_POLL, _SERVER_POLL = 0.02, 0.25
 _SHUTDOWN_GRACE = 2.0
 """A cancelled task starts again from the top, so a short one had better finish."""
 
-__all__ = ["Control", "Stop"]
-
 
 class Control:
     def __init__(

@@ -5,7 +5,11 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from .._model.text import storable
+
 _HERE = os.path.dirname(__file__)
+_LONGEST_PART = 3000
+"""So that a long message cannot push the error's class out of the stored traceback."""
 
 
 def describe_error(error: BaseException) -> str:
@@ -16,7 +20,8 @@ def describe_error(error: BaseException) -> str:
         report = traceback.TracebackException.from_exception(error)
         while len(report.stack) > 1 and os.path.dirname(report.stack[0].filename) == _HERE:
             del report.stack[0]
-        return f"{gist(error)}\n{''.join(report.format()).rstrip()}"
+        parts = (storable(part, _LONGEST_PART) for part in report.format())
+        return f"{gist(error)}\n{''.join(parts).rstrip()}"
     return gist(error)
 
 

@@ -10,8 +10,9 @@ from .._model.rows import ItemRow, RunRow
 from .._model.states import ItemState, Outcome, Wait
 from .._store import Full, Room, Tables
 from .._system.log import logger
-from .control import Control, Stop
+from .control import Control
 from .rates import Limiter
+from .scopes import Stop
 
 _PAGE = 20_000
 _PROGRESS_SECONDS = 0.25
@@ -46,7 +47,7 @@ class Journal:
         """Steps, which have results, and items that are not done."""
         self.unsaved: list[ItemRow] = []
         self.undone: list[ItemRow] = []
-        """Items that are stored as started, and that count as never begun."""
+        """Items that count as never begun, though they may be stored as started, now or later."""
         self.progress: object = None
         """Its text is what the status shows."""
         self.has_progressed = False
@@ -105,6 +106,8 @@ class Journal:
         # An async task may add to these lists while we write.
         unsaved, undone, starts = self.unsaved[:], self.undone[:], self._starts[:]
         progressed = self.has_progressed or bool(unsaved)
+        if upcoming and upcoming.started in undone:  # it was cancelled while it waited for us
+            upcoming = None
 
         def change(db: Tables) -> tuple[RunRow, Stop | _Start | None]:
             write_items(db, unsaved, undone)
@@ -119,7 +122,7 @@ class Journal:
             return run, verdict
 
         run, verdict = control.write(change, room)
-        del self.unsaved[: len(unsaved)], self.undone[: len(undone)], self._starts[: len(starts)]
+        del self.unsaved[: len(unsaved)], self._starts[: len(starts)]
         self.has_progressed = progressed
         if not control.job.resumable:
             control.job = control.job._replace(resumable=1)

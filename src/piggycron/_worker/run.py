@@ -12,9 +12,10 @@ from .._model.spec import check_function
 from .._model.states import Outcome, Wait
 from .._model.zones import moment
 from .._store import Full
-from .control import Control, Stop
+from .control import Control
 from .errors import as_text
 from .runlog import StoredLog
+from .scopes import Stop
 from .terms import RunLog
 
 if TYPE_CHECKING:
@@ -132,12 +133,12 @@ class Run:
     def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         from .progress import run_through
 
-        if self._control.awaiting is None:
+        if (awaiter := self._control.awaiting) is None:
             return run_through(coroutine)
 
         async def awaited() -> Any:
             self._parts.unawaited -= {coroutine, wrapper}
-            return await coroutine
+            return await awaiter.drive(coroutine)
 
         self._parts.unawaited |= {coroutine, wrapper := awaited()}
         return wrapper

@@ -19,7 +19,7 @@ from .._model.states import FAILURES, JobState
 from .._model.transitions import INTERRUPTED
 from .._model.zones import moment
 from .._store import KEPT_RUNS, Tables
-from .._worker.control import Stop
+from .._worker.scopes import Stop
 from ._apis import api_of
 
 _STOP = f"{Stop.__module__}.{Stop.__name__}"

@@ -15,10 +15,10 @@ from .._model.spec import NO_RETRY
 from .._model.states import JobState, Outcome
 from .._model.transitions import Ending
 from .._system.log import logger
-from .._worker.control import Stop
 from .._worker.current import current_run
 from .._worker.errors import describe_error, ends_process, is_clean_exit
 from .._worker.queue import TaskQueue
+from .._worker.scopes import Stop
 from ._apis import TASK_OPTIONS, api_of
 from ._context import use_site_prefix
 from ._results import as_json, failed_runs, to_result

@@ -49,7 +49,7 @@ def leave(code):
 @task(takes_context=True)
 def flaky(context):
     if context.attempt < 3:
-        raise (OutOfStock if context.attempt == 1 else KeyError)("not yet")
+        raise (OutOfStock if context.attempt == 1 else KeyError)("not yet " * 3000)
     return len(context.task_result.errors)
 
 
