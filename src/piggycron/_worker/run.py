@@ -53,23 +53,25 @@ class Run:
         self.attempt = control.run.attempt
         self.key = control.run.key
         self.last_success = moment(last_success)
-        self._control, self._parts = control, parts
+        self.control = control
+        """For our own adapters. Not a part of the documented interface."""
+        self._parts = parts
 
     def checkpoint(self) -> None:
         """End the run here if it must yield: to shutdown, pause, cancel, timeout or the budget."""
-        if self._control.is_owner():
-            self._control.poll()
-        self._control.obey(budget=True)
+        if self.control.is_owner():
+            self.control.poll()
+        self.control.obey(budget=True)
 
     def defer(self, duration: Duration) -> NoReturn:
         """End the run here, and have its job go on after so long, without using a retry."""
         delay = parse_delay("duration", duration)
         reason = f"deferred for {describe_duration(delay)}"
-        raise self._control.stop(Stop(Outcome.DEFERRED, reason, wait=Wait.DEFERRAL, delay=delay))
+        raise self.control.stop(Stop(Outcome.DEFERRED, reason, wait=Wait.DEFERRAL, delay=delay))
 
     def log(self, text: object) -> None:
         """Add a line to this run's log."""
-        parts, control = self._parts, self._control
+        parts, control = self._parts, self.control
         if not parts.has_ended:
             parts.log = parts.log or StoredLog(control.store, self.task, control.run.number)
             parts.log.write(as_text(text).removesuffix("\n") + "\n")
@@ -110,20 +112,20 @@ class Run:
 
     def recall(self, name: str) -> str | None:
         """What a built-in had its task remember. Not a part of the documented interface."""
-        with self._control.store.read(background=True) as db:
+        with self.control.store.read(background=True) as db:
             return db.memo(self.task, name)
 
     def remember(self, name: str, text: str | None) -> bool:
         """Keep text for the task's later jobs, or forget it. False if the disk is too full."""
         with suppress(Full):
-            self._control.write(lambda db: db.save_memo(self.task, name, text))
+            self.control.write(lambda db: db.save_memo(self.task, name, text))
             return True
         return False
 
     def _progress(self) -> Progress:
         from .progress import Progress
 
-        control, parts = self._control, self._parts
+        control, parts = self.control, self._parts
         is_home = control.awaiting.is_on_loop() if control.awaiting else control.is_owner()
         if not is_home or control.is_forked() or parts.has_ended:
             raise RuntimeError("step() and each() work only in the task's own thread and process")
@@ -133,7 +135,7 @@ class Run:
     def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         from .progress import run_through
 
-        if (awaiter := self._control.awaiting) is None:
+        if (awaiter := self.control.awaiting) is None:
             return run_through(coroutine)
 
         async def awaited() -> Any:

@@ -92,7 +92,7 @@ class _Attempt:
         site, run = config.scheduler.dispatcher.site, current_run()
         self._runner, self._spec = runner, site.spec(run.task)
         self._api = api_of(runner.task)
-        self._control = run._control  # noqa: SLF001
+        self._control = run.control
         with site.store.read(background=True) as db:
             # Jobs with one key run one at a time, so this is ours.
             jobs = db.jobs_with_key(run.task, run.key)
