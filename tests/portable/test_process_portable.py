@@ -150,7 +150,7 @@ def job(dies):
     scheduler.tasks["job"].schedule(kwargs={"dies": True}, priority=1)
     scheduler.tasks["job"].schedule(kwargs={"dies": False})
     runs = [(run.outcome, run.log) for run in scheduler.run_due()]
-    assert runs == [("interrupted", "True\n"), ("ok", "False\n")]
+    assert runs == [("interrupted" if status else "ok", "True\n"), ("ok", "False\n")]
 
 
 def test_run_due_returns_more_runs_than_the_history_keeps(load):
