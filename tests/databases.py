@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psycopg
@@ -69,7 +69,8 @@ class Database:
 
     def drop_connections(self):
         for session in self.sessions():
-            self.sql(self.kill.format(session))
+            with suppress(pymysql.OperationalError):  # it has just ended by itself
+                self.sql(self.kill.format(session))
         wait_for(lambda: not self.sessions())
 
     def sessions(self):
