@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._store import Busy, Room
 from .._system import hosts, threads
+from .._system.testruns import outwards
 from .._worker import look as looking
 from .._worker import monitors
 from .._worker.current import active_run
@@ -204,7 +205,4 @@ class Dispatcher:
 
 
 def _is_in_request() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code not in request_handlers:
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_code in request_handlers for frame in outwards(inspect.currentframe()))

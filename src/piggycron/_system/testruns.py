@@ -98,7 +98,7 @@ def _is_test_command() -> bool:
         frame.f_globals.get("__name__") == "django.core.management"
         and frame.f_locals.get("subcommand") == "test"
         for innermost in sys._current_frames().values()  # noqa: SLF001
-        for frame in _outwards(innermost)
+        for frame in outwards(innermost)
     )
 
 
@@ -126,13 +126,13 @@ def _unittest_case() -> object:
     import inspect
 
     case_class = getattr(sys.modules.get("unittest"), "TestCase", ())
-    for frame in _outwards(inspect.currentframe()):
+    for frame in outwards(inspect.currentframe()):
         if frame.f_code.co_name == "run" and isinstance(frame.f_locals.get("self"), case_class):
             return frame.f_locals["self"]
     return None
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
