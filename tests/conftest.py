@@ -14,6 +14,14 @@ from piggycron.testing import go_live, sandbox
 go_live()  # this suite tests the real thing
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _state_folder(tmp_path_factory):
+    """A cleanup outside a task would remember its folders in the real home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def postgresql():
     server = PostgreSQL()

@@ -287,8 +287,9 @@ def test_old_files_in_a_folder_that_was_just_moved_in_are_kept(uploads, tmp_path
     (uploads / "busy/new").touch()
     monkeypatch.setattr("time.time", lambda: between + 86400)
     result = delete_old_files(uploads, older_than="1 day")()
-    assert (result.deleted, result.arrived_lately) == (1, 1)
-    assert (uploads / "album/deep/photo").exists() and not (uploads / "busy/old").exists()
+    assert (result.deleted, result.arrived_lately) == (0, 2)
+    assert (uploads / "album/deep/photo").exists()
+    assert (uploads / "busy/old").exists()  # it may have been moved in just before the album
 
 
 def test_an_excluded_name_with_brackets_is_kept(uploads):

@@ -94,6 +94,33 @@ def test_an_album_that_comes_back_gets_its_full_time(uploads, tmp_path, sweep, w
     assert files(uploads) == ["album/photo"]
 
 
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_an_album_that_comes_back_changed_gets_its_full_time(uploads, tmp_path, sweep, change):
+    plant(uploads, "album/photo", "album/deep/photo", "album/blurred")
+    sweep()
+    (uploads / "album").rename(tmp_path / "album")
+    if change == "added":
+        plant(tmp_path, "album/thumbnail")
+    else:
+        (tmp_path / "album/blurred").unlink()
+    before = moment()
+    (tmp_path / "album").rename(uploads / "album")
+    assert sweep(before).detail.startswith("deleted 0 files")
+    after = moment()
+    plant(uploads, "album/later", "later")
+    sweep(after)
+    assert files(uploads) == ["album/later", "later"]
+
+
+def test_a_move_is_not_hidden_by_setting_back_the_date_of_the_top(uploads, tmp_path, sweep):
+    plant(tmp_path, "album/photo")
+    before = moment()
+    (tmp_path / "album").rename(uploads / "album")
+    os.utime(uploads, (1e9, 1e9))  # as rsync -a does
+    sweep(before)
+    assert files(uploads) == ["album/photo"]
+
+
 def test_a_chmod_after_each_upload_keeps_no_expired_file(uploads, tmp_path, sweep, monkeypatch):
     plant(uploads, "user/deep/old", "user/old")
     sweep()
@@ -102,6 +129,7 @@ def test_a_chmod_after_each_upload_keeps_no_expired_file(uploads, tmp_path, swee
         plant(uploads, name)
         moment()
         (uploads / name).parent.chmod(0o755)
+        moment()
     listed = []
     scheduler, _ = deploy(tmp_path / "store", delete_old_files(uploads, older_than="1 day"))
     with monkeypatch.context() as patch:

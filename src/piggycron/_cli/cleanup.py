@@ -71,7 +71,8 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
     if as_json:
         terminal.echo_json(result)
     else:
-        click.echo(str(result).replace('age_from="modified"', "--age-from modified"))
+        text = str(result).replace('age_from="modified"', "--age-from modified")
+        click.echo(text.replace("known for older_than", "known for --older-than"))
     exit_if(result.errors or result.no_fit or result.no_room)
 
 

@@ -1,7 +1,7 @@
 """When each subfolder came to be where it is.
 
 Moving a folder stamps its own ctime and its parent's, and none of its files'. The next upload or
-chmod overwrites those stamps, so a task remembers what they said when it first saw the folder.
+chmod overwrites those stamps, so a cleanup remembers what they said when it first saw the folder.
 """
 
 from __future__ import annotations
@@ -10,7 +10,10 @@ import binascii
 import os
 import struct
 import zlib
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ._memory import Memory
 
 _MOST_FOLDERS = 20_000
 _HEAD = struct.Struct(">d")
@@ -18,32 +21,6 @@ _HEAD = struct.Struct(">d")
 _ENTRY = struct.Struct(">?IQHdd")
 _SAME_MOMENT = 0.02
 _MOST_EARLY_SAVES = 32
-
-
-class Memory(Protocol):
-    """What a task keeps from one job to the next."""
-
-    task: str
-
-    def recall(self, name: str) -> str | None: ...
-
-    def remember(self, name: str, text: str | None) -> bool: ...
-
-
-class PassingMemory:
-    """For sweeps outside a task. It lasts as long as the process."""
-
-    task = ""
-
-    def __init__(self) -> None:
-        self._texts: dict[str, str | None] = {}
-
-    def recall(self, name: str) -> str | None:
-        return self._texts.get(name)
-
-    def remember(self, name: str, text: str | None) -> bool:
-        self._texts[name] = text
-        return True
 
 
 class Arrival(NamedTuple):
@@ -75,7 +52,7 @@ class Arrivals:
         key = (zlib.crc32(os.fsencode(path)) << 32 ^ folder.st_ino) % 2**64
         if entry := self._seen.get(key) or self._known.get(key):
             arrival = Arrival(*_ENTRY.unpack(entry)[4:])
-            if (moved_at := self._moved_back_at(folder, parent)) > arrival.latest:
+            if (moved_at := _moved_at(folder, parent)) > arrival.latest:
                 arrival, self._has_news = Arrival(moved_at, moved_at), True
         else:
             arrival, self._has_news = self._estimate(folder, parent), True
@@ -85,21 +62,12 @@ class Arrivals:
             self._seen = _foremost(self._seen)
         return arrival
 
-    def _moved_back_at(self, folder: os.stat_result, parent: os.stat_result) -> float:
-        """0 unless it was stamped with its parent since the last sweep, and took no upload."""
-        is_with_parent = abs(folder.st_ctime - parent.st_mtime) < _SAME_MOMENT
-        if is_with_parent and folder.st_mtime < self._swept_at < folder.st_ctime:
-            return min(folder.st_ctime, parent.st_mtime)
-        return 0.0
-
     def _estimate(self, folder: os.stat_result, parent: os.stat_result) -> Arrival:
-        # With nothing else to go by, the parent's mtime tells a move from a chmod of both.
-        latest = min(folder.st_ctime, parent.st_ctime if self._swept_at else parent.st_mtime)
+        # Not the parent's mtime, which rsync and cp -a set back.
+        latest = min(folder.st_ctime, parent.st_ctime)
         moved_last = folder.st_ctime_ns > folder.st_mtime_ns
         if moved_last and folder.st_ctime - latest < _SAME_MOMENT:
             return Arrival(latest, latest)
-        if isinstance(self._memory, PassingMemory) and not (self._swept_at or moved_last):
-            return Arrival()  # or a script that sweeps once would never clean a busy folder
         return Arrival(self._swept_at if latest > self._swept_at else 0.0, latest)
 
     def end_sweep(self, began: float, *, saw_all: bool) -> None:
@@ -123,6 +91,18 @@ class Arrivals:
             data = _HEAD.pack(self._swept_at) + b"".join(entries)
             self._memory.remember(self._name, binascii.b2a_base64(data).decode())
             self._has_news = False
+
+
+def _moved_at(folder: os.stat_result, parent: os.stat_result) -> float:
+    """0 unless its last stamp came with a change of its parent's entries, and not of its own.
+
+    Any other stamps are those of a busy folder too, which must not wait for ever.
+    """
+    since_written = abs(folder.st_ctime_ns - folder.st_mtime_ns) / 1e9
+    apart = abs(folder.st_ctime_ns - parent.st_mtime_ns) / 1e9
+    if apart < min(_SAME_MOMENT, since_written / 2):
+        return min(folder.st_ctime, parent.st_mtime)
+    return 0.0
 
 
 def _foremost(entries: dict[int, bytes]) -> dict[int, bytes]:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from .._worker.run import Run
-    from ._arrivals import Memory
     from ._dispose import OnFile
+    from ._memory import FileMemory, Memory
     from ._result import CleanupResult
     from ._sweep import Sweep
 
@@ -87,10 +87,10 @@ class Cleanup:
         self._rules = rules
 
     @cached_property
-    def _own_memory(self) -> Memory:
-        from ._arrivals import PassingMemory
+    def _own_memory(self) -> FileMemory:
+        from ._memory import FileMemory
 
-        return PassingMemory()
+        return FileMemory(self._rules.root, read_only=self._rules.dry_run)
 
     def __call__(self) -> CleanupResult:
         from ._result import CleanupResult
@@ -103,7 +103,7 @@ class Cleanup:
                 raise OSError(str(result))
         else:
             result = self._sweep_in(run)
-        if result.errors:
+        if result.errors or result.not_remembered:
             logger().warning("cleanup of %r: %s", self._rules.root, result)
         return result
 
@@ -122,12 +122,16 @@ class Cleanup:
         with closing(self._begin(memory or self._own_memory, report)) as sweep:
             while not sweep.result.is_final:
                 sweep.advance(_LEG_SECONDS)
+                if memory is None and (sweep.result.in_doubt or sweep.result.no_fit):
+                    sweep.result.not_remembered = self._own_memory.trouble
                 yield sweep.result
 
     def _sweep_in(self, run: Run) -> CleanupResult:
         """Each leg is a step, so a sweep that is stopped or killed goes on where it was."""
         from ._record import Record
 
+        if run.control.spec.func is self:  # no transaction holds what a sweep does
+            run.control.may_roll_back = False
         # What was saved under other rules has another name, and so counts for nothing.
         step = f"sweep {self._rules.root} {self._rules.fingerprint()}"
         with closing(Record(run.log, self._rules)) as record:

@@ -39,6 +39,10 @@ class CleanupResult:
     """In files that should have gone, and could not be taken."""
     no_room: str = ""
     """How the trash stands in the way on a full disk, and what to do."""
+    in_doubt: int = 0
+    """Those of `arrived_lately` whose folder may only have been busy."""
+    not_remembered: str = ""
+    """Why the next sweep will be in the same doubt."""
     is_final: bool = False
 
     def add_error(self, path: str, cause: str | None) -> None:
@@ -89,9 +93,19 @@ class CleanupResult:
             )
         if self.in_use:
             remarks.append(f"left {count(self.in_use, 'file')} in use for later")
-        if self.arrived_lately:
+        if certain := self.arrived_lately - self.in_doubt:
             remarks.append(
-                f"kept {count(self.arrived_lately, 'file')} that arrived lately with an old "
+                f"kept {count(certain, 'file')} that arrived lately with an old "
                 'date (age_from="modified" goes by that date alone)'
+            )
+        if self.in_doubt:
+            remarks.append(
+                f"kept {count(self.in_doubt, 'old file')} whose folder may have been moved in "
+                "lately, until that folder has been known for older_than"
+            )
+        if self.not_remembered:
+            remarks.append(
+                f"busy folders will wait again, since {self.not_remembered}. "
+                "Set XDG_STATE_HOME to a folder that can be"
             )
         return remarks

@@ -10,10 +10,10 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._model.durations import describe_duration
-from ._arrivals import Arrivals, Memory
+from ._arrivals import Arrivals
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
 from ._oldest import FIRST, Candidate, Oldest
@@ -23,6 +23,9 @@ from ._sizes import describe_size
 from ._survey import Survey
 from ._trash import Place, Trash
 from ._walk import Folder, Walk, open_root
+
+if TYPE_CHECKING:
+    from ._memory import Memory
 
 _SURVEY_SECONDS = 1.0
 """A folder that can be measured in so long is measured in the very run that trims it."""
@@ -164,8 +167,9 @@ class Sweep:
             return
         if folder.is_protected or self._rules.protects_file(folder.names, name):
             self._survey.size += facts.st_size
-        elif not self._is_expired(folder, self._disposer.date(facts)):
+        elif not self._is_expired(folder, date := self._disposer.date(facts)):
             self.result.arrived_lately += 1
+            self.result.in_doubt += max(date, folder.arrival.earliest) < self._cutoff
             if self._rules.max_size is not None:
                 self._survey.add(folder, [name], [facts])
         elif self._take_expired(folder, name, facts):
