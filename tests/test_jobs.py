@@ -80,6 +80,22 @@ def test_the_same_key_replaces_a_schedule_and_cancel_removes_it(deploy, clock):
     assert task.schedules() == []
 
 
+@pytest.mark.parametrize("old", [{"cron": "0 2 * * *"}, {"every": "2h"}])
+@pytest.mark.parametrize("new", [{"cron": "0 9 * * *"}, {"every": "6h"}])
+def test_a_slot_that_is_due_outlives_a_change_of_its_stored_schedule(deploy, clock, old, new):
+    scheduler, seen = deploy(), []
+    task = scheduler.add(lambda n: seen.append((n, clock.now)), name="task")
+    task.schedule(key="k", kwargs={"n": 0}, **old)
+    scheduler.run_due()
+    seen.clear()
+    clock.now = hours(3)
+    task.schedule(key="k", kwargs={"n": 1}, **new)
+    scheduler.run_due()
+    clock.now = hours(9)
+    scheduler.run_due()
+    assert seen == [(1, hours(3)), (1, hours(9))]
+
+
 def test_a_failed_slot_is_unhealthy_and_does_not_end_its_schedule(deploy, clock):
     scheduler, successes = deploy(), []
 

@@ -32,6 +32,16 @@ def test_two_cron_expressions_both_get_their_slots(deploy, clock, order):
     ]
 
 
+@pytest.mark.parametrize(("hours", "reports"), [(6, []), (9, ["expired"])])
+def test_a_due_slot_that_a_new_expression_skips_is_reported(
+    deploy, clock, problems, hours, reports
+):
+    declare(deploy, [], cron="0 7 * * *").run_due()
+    clock.move(hours=hours)
+    declare(deploy, [], cron="0 5 * * *").run_due()
+    assert kinds(problems) == reports
+
+
 def test_a_slot_that_two_expressions_share_runs_once(deploy, clock):
     runs = []
     workers = [declare(deploy, runs, cron=cron) for cron in ("0 7 * * *", "0 7 1-9 * *")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .durations import describe_duration
 from .rows import JobRow, RunRow, ScheduleRow, new_id
 from .schedules import Cron, Every, Rule
 from .spec import TaskSpec
@@ -12,6 +13,7 @@ from .states import JobState, Outcome, Wait
 
 MOST_IDLE_KILLS = 3
 _LONGEST_BACK_OFF = 6 * 3600
+_LONGEST_DEFERRING = 24 * 3600
 
 
 class Ending(NamedTuple):
@@ -27,7 +29,7 @@ class Ending(NamedTuple):
     wait: Wait = Wait.RESUME
     delay: float = 0.0
     until: float | None = None
-    """For a run that is deferred: what its job waits for, and for how long or until when."""
+    """After a stop or a deferral: what the job waits for, and for how long or until when."""
     began: bool = True
     """False if the function was never called, so that its job is not to blame."""
     doubt: str | None = None
@@ -83,12 +85,23 @@ def settle(
     if not ending.began:
         return _wait(job._replace(error=ending.detail), job.wait, now + spec.retry_delay)
     if outcome == Outcome.DEFERRED:
+        job = job._replace(error=job.error or _why_stalled(job, ending, now))
         return _wait(job, ending.wait, ending.until or now + ending.delay)
-    if outcome == Outcome.STOPPED or (
+    if (outcome == Outcome.STOPPED and ending.wait == Wait.RESUME) or (
         outcome == Outcome.INTERRUPTED and job.resumable and job.idle_kills < MOST_IDLE_KILLS
     ):
         return _wait(job, Wait.RESUME, min(job.due_at, now))  # it keeps its place in the queue
     return _fail(job, ending, spec, now, next_slot)
+
+
+def _why_stalled(job: JobRow, ending: Ending, now: float) -> str | None:
+    """Waiting is healthy, unless the job did not ask to, or keeps asking and gets nowhere."""
+    if ending.wait == Wait.RESUME:
+        return ending.detail
+    idle = now - max(job.progressed_at or 0, job.begun_at or now)
+    if job.wait == ending.wait == Wait.DEFERRAL and idle > _LONGEST_DEFERRING:
+        return f"it keeps deferring, and has got nowhere for {describe_duration(idle, parts=2)}"
+    return None
 
 
 def _wait(job: JobRow, wait: Wait, due_at: float) -> JobRow:
@@ -126,6 +139,12 @@ def change_rule(schedule: ScheduleRow, rule: Rule, now: float) -> ScheduleRow:
     planned_at = min(schedule.planned_at, now)
     next_slot = rule.adopt(due_at(schedule, now), planned_at, now)
     return plan(schedule, next_slot, planned_at)._replace(rule=rule.text)
+
+
+def owed_slot(schedule: ScheduleRow, now: float) -> float | None:
+    """One that has come and has not been taken. An interval's first is only its start."""
+    due = due_at(schedule, now)
+    return due if schedule.planned_at < due <= now else None
 
 
 def declared_schedule(

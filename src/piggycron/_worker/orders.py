@@ -69,7 +69,10 @@ def _make_way(queue: TaskQueue, named: dict[str, JobRequest]) -> dict[str | None
 
 
 def _change_schedule(queue: TaskQueue, old: ScheduleRow, request: JobRequest, rule: Rule) -> float:
-    row = old if old.rule == rule.text else transitions.change_rule(old, rule, queue.now)
+    if old.rule == rule.text or transitions.owed_slot(old, queue.now):
+        row = old._replace(rule=rule.text)
+    else:
+        row = transitions.change_rule(old, rule, queue.now)
     queue.db.update(old, row._replace(kwargs=request.kwargs, priority=request.priority))
     return row.due_at
 
@@ -115,7 +118,7 @@ def job_to_take_up(queue: TaskQueue) -> JobRow | None:
     """The job that "run now" goes on with, in place of a fresh one."""
     jobs = queue.db.jobs_with_key(queue.row.name, None)
     under_way = [job for job in jobs if job.state != JobState.FAILED]
-    return next(iter(under_way or jobs), None)
+    return next(iter(under_way or jobs), None) or queue.db.half_done_job(queue.row.name)
 
 
 def run_now(queue: TaskQueue) -> None:

@@ -29,6 +29,9 @@ def plan(queue: TaskQueue) -> list[ScheduleRow]:
     ours = transitions.declared_schedule(queue.row.name, queue.spec.rule, declared, queue.now)
     if ours not in declared:
         queue.db.insert(ours)
+        if declared and ours.due_at > queue.now and transitions.owed_slot(declared[0], queue.now):
+            detail = "its schedule was changed while a slot was due, and the new one skips that"
+            queue.report(ProblemKind.EXPIRED, None, detail, is_new=True)
         while len(declared) >= _KEPT_RULES:
             queue.db.delete(declared.pop())
     return [ours, *(other for other in declared if other != ours)]

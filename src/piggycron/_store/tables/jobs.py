@@ -75,6 +75,12 @@ class Jobs(Rows):
         clauses = "WHERE state = 'waiting' AND task = ? ORDER BY due_at, id LIMIT 1"
         return next(iter(self._jobs(clauses, task)), None)
 
+    def half_done_job(self, task: str) -> JobRow | None:
+        """One with progress that a call with no arguments could repeat, or a slot's failed one."""
+        clauses = """WHERE state IN ('running', 'waiting', 'failed') AND task = ? AND resumable = 1
+            AND (kwargs = '{}' OR (is_slot = 1 AND state = 'failed')) ORDER BY id LIMIT 1"""
+        return next(iter(self._jobs(clauses, task)), None)
+
     def due_jobs(self, task: str, by: float, limit: int) -> list[JobRow]:
         """Highest priority first. One priority at a time, so that no backlog has to be sorted."""
         jobs: list[JobRow] = []
