@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import random
 import sys
@@ -12,7 +13,7 @@ from contextlib import suppress
 import pytest
 from support import health, outcomes, settle, wait_for
 
-from piggycron import current_run
+from piggycron import RunLogHandler, current_run
 
 
 @pytest.fixture(params=["own loop", "app's loop"])
@@ -81,6 +82,115 @@ def test_a_timeout_a_cancel_and_shutdown_cancel_it_between_checkpoints(scheduler
     {"timeout": bool, "cancelled": lambda: task.cancel("k"), "stopped": scheduler.stop}[cause]()
     assert wait_for(lambda: outcomes(task)) == [cause]
     assert events == ["began", "cleaned up"]
+
+
+@pytest.mark.parametrize("sign", [None, "retries", "checkpoint", "step"])
+def test_only_a_job_that_is_made_to_repeat_starts_again_after_shutdown_cut_it_off(
+    scheduler, start, monkeypatch, sign
+):
+    monkeypatch.setattr("piggycron._worker.control._SHUTDOWN_GRACE", 0)
+    charges = []
+
+    @scheduler.task(retries=int(sign == "retries"))
+    async def task():
+        if sign == "checkpoint":
+            current_run().checkpoint()
+        if sign == "step":
+            await current_run().step("first", int)
+        charges.append(1)
+        await asyncio.sleep(600 * (len(charges) == 1))
+
+    task.schedule(key="k")
+    start()
+    wait_for(lambda: charges)
+    scheduler.stop()
+    scheduler.run_due()
+    job = task.job("k")
+    if sign:
+        assert (outcomes(task), job.state, health(scheduler)) == (["stopped", "ok"], "done", 200)
+    else:
+        assert (outcomes(task), job.state, health(scheduler)) == (["stopped"], "failed", 503)
+        assert "cut off part way" in job.error
+
+
+@pytest.mark.parametrize("join", [lambda call: call, asyncio.gather])
+def test_a_run_lasts_as_long_as_the_thread_of_a_call_that_was_cancelled(scheduler, start, join):
+    cancelled, release = threading.Event(), threading.Event()
+
+    @scheduler.task(timeout="100ms")
+    async def task():
+        try:
+            await join(asyncio.to_thread(release.wait, 30))
+        finally:
+            cancelled.set()
+
+    task.schedule()
+    start()
+    assert cancelled.wait(30)
+    release.wait(0.3)  # in which a run that did not wait would end
+    assert task.status().running
+    release.set()
+    assert wait_for(lambda: outcomes(task)) == ["timeout"]
+
+
+@pytest.fixture
+def logger():
+    logger, handler = logging.getLogger("mysite"), RunLogHandler()
+    logger.addHandler(handler)
+    yield logger
+    logger.removeHandler(handler)
+
+
+def test_the_log_has_the_records_of_all_that_a_run_waits_for_in_order(scheduler, start, logger):
+    async def say(text):
+        logger.warning(text)
+
+    @scheduler.task
+    async def task():
+        await say("1")
+        await asyncio.gather(say("2"), say("3"))
+        await current_run().step("say", say, "4")
+        await asyncio.to_thread(logger.warning, "5")
+        current_run().log("6")
+
+    task.schedule()
+    assert finish(scheduler, start).log.split() == list("123456")
+
+
+@pytest.mark.parametrize("start", ["app's loop"], indirect=True)
+@pytest.mark.parametrize("way", ["itself", "task", "thread", "callback"])
+def test_a_lasting_task_that_a_run_starts_puts_nobodys_records_in_its_log(
+    scheduler, start, logger, way
+):
+    senders, sent = [], asyncio.Event()
+
+    async def send(how):
+        if how == "task":
+            await asyncio.create_task(send("itself"))
+        elif how == "thread":
+            await asyncio.to_thread(logger.warning, "a visitor's mail")
+        elif how == "callback":
+            asyncio.get_running_loop().call_soon(logger.warning, "a visitor's mail")
+        else:
+            logger.warning("a visitor's mail")
+
+    async def sender():
+        await send(way)
+        sent.set()
+        await asyncio.sleep(600)
+
+    @scheduler.task
+    async def task():
+        logger.warning("its own")
+        senders.append(asyncio.create_task(sender()))
+        await sent.wait()
+
+    task.schedule()
+    log = finish(scheduler, start).log
+    senders[0].get_loop().call_soon_threadsafe(senders[0].cancel)
+    wait_for(senders[0].done)
+    assert log.startswith("its own\n")
+    assert "visitor" not in log
 
 
 def test_steps_and_items_are_awaited_and_resume_also_side_by_side(scheduler, start):
@@ -192,7 +302,7 @@ def test_an_each_that_is_not_awaited_fails_the_run(scheduler, start):
 def test_a_run_whose_loop_ends_is_stopped_and_goes_on_later(scheduler):
     began = threading.Event()
 
-    @scheduler.task
+    @scheduler.task(retries=1)
     async def task():
         if not began.is_set():
             began.set()

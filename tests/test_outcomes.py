@@ -4,7 +4,7 @@ import sqlite3
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
 from decimal import Decimal
@@ -188,6 +188,109 @@ def test_a_transaction_keeps_finished_work_also_when_other_code_fails(transactio
     task.retry("k")
     scheduler.run_due()
     assert rows == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("call", ["step", "each"])
+def test_a_failed_parts_writes_are_rolled_back_or_else_are_in_doubt(transactional, call):
+    scheduler, rows = transactional
+
+    def insert(number):
+        scheduler.pending.append(number)
+        return 1 / number
+
+    @scheduler.task
+    def task(numbers):
+        if call == "each":
+            current_run().each(numbers, insert, in_doubt="repeat")
+        for number in numbers:
+            current_run().step(str(number), insert, number)
+
+    task.schedule(kwargs={"numbers": [0]})
+    scheduler.run_due()
+    assert (rows, task.doubts()) == ([], [])
+    task.schedule(kwargs={"numbers": [1, 0]})
+    scheduler.run_due()
+    assert rows == [1, 0]
+    assert [doubt.detail[:19] for doubt in task.doubts()] == ["'0' failed part way"]
+
+
+@pytest.mark.parametrize(
+    ("commits", "killed_at", "doubts"), [(True, 2, 1), (True, 0, 0), (False, 2, 0)]
+)
+def test_a_kill_puts_in_doubt_what_a_context_had_yet_to_commit(deploy, commits, killed_at, doubts):
+    scheduler = deploy()
+    scheduler.add_context(nullcontext, commits=commits)
+    insert = lambda number: number == killed_at and not task.history() and kill()  # noqa: E731
+    task = scheduler.add(lambda: current_run().each(range(4), insert, in_doubt="repeat"), name="t")
+    task.schedule()
+    run_until_killed(scheduler)
+    scheduler.run_due()
+    assert outcomes(task) == ["interrupted", "ok"]
+    assert ["may have been lost" in doubt.detail for doubt in task.doubts()] == [True] * doubts
+    assert health(scheduler) == (503 if doubts else 200)
+
+
+def test_a_job_that_keeps_deferring_and_gets_nowhere_is_unhealthy(deploy, clock, problems):
+    scheduler, ready = deploy(), []
+    task = scheduler.add(lambda: ready or current_run().defer("6h"), name="task", every="1h")
+    seen = []
+    for _ in range(7):
+        scheduler.run_due()
+        seen.append(health(scheduler))
+        clock.move(hours=6)
+    assert seen == [200] * 5 + [503] * 2
+    assert {problem.kind for problem in problems} == {"overdue"}
+    assert "keeps deferring" in problems[0].detail
+    ready.append(True)
+    scheduler.run_due()
+    assert (outcomes(task)[-1], health(scheduler)) == ("ok", 200)
+
+
+def test_a_job_that_defers_for_days_is_healthy_while_it_gets_somewhere(deploy, clock, problems):
+    scheduler = deploy()
+
+    @scheduler.task
+    def task():
+        current_run().step(f"{clock.now:%d}", int)
+        current_run().defer("6h")
+
+    task.schedule()
+    for _ in range(12):
+        scheduler.run_due()
+        clock.move(hours=6)
+    assert problems == []
+
+
+@pytest.mark.parametrize(
+    "job", [{}, {"every": "7d"}, {"every": "7d", "kwargs": {"language": "en"}}], ids=range(3)
+)
+def test_run_now_takes_up_a_failed_job_that_has_a_key(deploy, job):
+    scheduler, sent = deploy(), []
+
+    def send(number):
+        assert number != 1 or task.history()
+        sent.append(number)
+
+    @scheduler.task
+    def task(language="en"):
+        current_run().each(range(3), send, in_doubt="skip")
+
+    task.schedule(key="january", **job)
+    scheduler.run_due()
+    task.run_now()
+    scheduler.run_due()
+    assert (sent, task.job("january").state) == ([0, 2, 1], "done")
+
+
+def test_run_now_leaves_a_failed_job_with_other_arguments_alone(deploy):
+    scheduler = deploy()
+    work = lambda n=1: current_run().each([n], lambda n: 1 / n, in_doubt="skip")  # noqa: E731
+    task = scheduler.add(work, name="task")
+    task.schedule(key="k", kwargs={"n": 0})
+    scheduler.run_due()
+    task.run_now()
+    scheduler.run_due()
+    assert (outcomes(task), task.job("k").state) == (["failed", "ok"], "failed")
 
 
 def test_a_step_whose_result_cannot_be_stored_is_not_retried(deploy, clock):

@@ -20,6 +20,6 @@ class RunLogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if (run := active_run.get()) is not None:
-                run.log(self.format(record))
+                run.log_record(self.format(record))
         except Exception:
             self.handleError(record)

@@ -72,7 +72,7 @@ class Piggycron:
         app.extensions["piggycron"] = self
         context = _contexts.setdefault(self.scheduler, _LatestApp())
         context.app, self.scheduler.dispatcher.site.missing_setup = app, None
-        self.scheduler.add_context(context.flask_context)
+        self.scheduler.add_context(context.flask_context, commits=False)
         self.scheduler.dispatcher.site.flask_apps.add(app)
         app.wsgi_app = SchedulerMiddleware(  # type: ignore[method-assign]
             app.wsgi_app, self.scheduler, trigger=self._trigger, timer=self._timer

@@ -140,6 +140,10 @@ class ItemRow(NamedTuple):
     value: str | None = None  # a step's result, or the key of an item that is not done
 
 
+UNCOMMITTED = "uncommitted"
+"""Names an item that is under way while a run's finished work waits for its context to end."""
+
+
 class ProblemRow(NamedTuple):
     id: str
     task: str

@@ -38,6 +38,13 @@ def acquire(lock: _thread.LockType, seconds: float) -> bool:
     return taken
 
 
+def running_loop() -> Any:
+    """This thread's event loop, if it has one. It does not import asyncio."""
+    with suppress(RuntimeError, KeyError, AttributeError):
+        return sys.modules["asyncio"].get_running_loop()
+    return None
+
+
 def start_thread(work: Callable[[], object]) -> None:
     """Start a daemon thread, without waiting for it. Raises RuntimeError if the host refuses."""
 

@@ -41,12 +41,13 @@ class Ended(NamedTuple):
 
 
 def call(site: Site, control: Control, claim: Claim) -> Ended:
-    parts = RunParts(control)
+    parts, control.may_roll_back = RunParts(control), site.may_roll_back
     token = active_run.set(Run(control, parts, claim.last_success))
     kind = TestedRun.UNNAMED if site.only is None else TestedRun.NAMED
     tested = tested_run.set(kind if control.store.is_scratch else None)
     try:
         ending = _Call(control, parts).make(site)
+        log = parts.log.close() if parts.log else None
     finally:
         active_run.reset(token)
         tested_run.reset(tested)
@@ -56,13 +57,14 @@ def call(site: Site, control: Control, claim: Claim) -> Ended:
     if isinstance(ending.error, Stop):
         ending = ending._replace(error=None)
     duration = time.monotonic() - control.began if ending.began else None
-    ending = ending._replace(duration=duration, log=parts.log.close() if parts.log else None)
+    ending = ending._replace(duration=duration, log=log)
     if parts.progress is None:
         return Ended(claim, control.run, ending)
+    parts.progress.note_commit()
     journal = parts.progress.journal
     progress = journal.text()
     ending = ending._replace(progress=progress, detail=ending.detail or progress or "")
-    if ending.outcome == Outcome.OK and (loose_ends := parts.progress.loose_ends()):
+    if loose_ends := parts.progress.loose_ends(ending.outcome):
         ending = ending._replace(doubt="\n".join(filter(None, [ending.doubt, loose_ends])))
     return Ended(claim, control.run, ending, journal.unsaved, journal.undone)
 
@@ -128,13 +130,12 @@ class _Call:
     def _error_is_hidden(self) -> bool:
         """A context such as a transaction must keep the work that the job counts as done."""
         failure = self._control.stopped or self._error
-        if isinstance(failure, Stop) and failure.outcome in (Outcome.STOPPED, Outcome.DEFERRED):
+        if isinstance(failure, Stop) and failure.is_pause:
             return True
         return failure is not None and self._has_progress() and not ends_process(failure)
 
     def _has_progress(self) -> bool:
-        journal = self._parts.progress and self._parts.progress.journal
-        return bool(journal and (journal.has_progressed or journal.unsaved))
+        return self._parts.progress is not None and self._parts.progress.has_finished_work
 
     def _ending(self) -> Ending:
         stop, error = self._control.stopped, self._error

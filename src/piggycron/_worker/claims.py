@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._model import transitions, values
 from .._model.durations import describe_duration
-from .._model.rows import JobRow, RunRow
+from .._model.rows import UNCOMMITTED, JobRow, RunRow
 from .._model.schedules import read_rule
 from .._model.states import FAILURES, ItemState, JobState, Outcome, ProblemKind, Wait
 from .._model.text import storable
@@ -126,7 +126,7 @@ def recover(queue: TaskQueue, lock: int, ending: Ending = INTERRUPTED) -> None:
 
 def settle(queue: TaskQueue, job: JobRow, run: RunRow, ending: Ending) -> None:
     """Record how a run ended, and what becomes of its job."""
-    if ending.outcome != Outcome.OK and job.resumable:
+    if job.resumable:
         ending = _note_doubt(queue, job, ending)
     if queue.db.short_of_room:
         ending = ending._replace(detail=storable(ending.detail, 300), log=None, result=None)
@@ -137,6 +137,8 @@ def settle(queue: TaskQueue, job: JobRow, run: RunRow, ending: Ending) -> None:
     next_slot = transitions.due_at(schedule, queue.now) if schedule else None
     settled = transitions.settle(job, run, ending, queue.spec, queue.now, next_slot)
     _summarise(queue, settled, run, ending)
+    if ending.outcome == Outcome.DEFERRED and settled.error and not settled.failures:
+        queue.report(ProblemKind.OVERDUE, job.key, settled.error, is_new=False)
     if schedule and job.key is not None and ending.outcome == Outcome.OK:
         queue.db.update(schedule, schedule._replace(success_begun_at=job.begun_at))
     # A recurring job with no progress to take up leaves nothing that its next slot will not do.
@@ -181,8 +183,10 @@ def _note_doubt(queue: TaskQueue, job: JobRow, ending: Ending) -> Ending:
         return ending
     for item in items:
         queue.db.save_item(item._replace(state=ItemState.IN_DOUBT))
-    names = ", ".join(repr(item.value) for item in items)
-    doubt = f"{names} may or may not have been done, and is skipped"
+    names = ", ".join(repr(item.value) for item in items if item.name != UNCOMMITTED)
+    doubts = [f"{names} may or may not have been done, and is skipped"] if names else []
+    doubts += [f"{item.value} may have been lost" for item in items if item.name == UNCOMMITTED]
+    doubt = "; ".join(doubts)
     queue.report(ProblemKind.IN_DOUBT, job.key, doubt, is_new=True)
     gist, newline, rest = ending.detail.partition("\n")
     return ending._replace(detail=f"{gist}; in doubt: {doubt}{newline}{rest}")

@@ -18,7 +18,7 @@ from .terms import RunLost, Terms
 
 _FOLDER_POLL, _SERVER_POLL = 0.02, 0.25
 _SHUTDOWN_GRACE = 2.0
-"""A cancelled task starts again from the top, so a short one had better finish."""
+"""A short async task had better finish than be cancelled part way."""
 
 
 class Control:
@@ -30,6 +30,9 @@ class Control:
         self.began = time.monotonic()
         self.stopped: Stop | None = None
         """Once raised, a stop stands even if the task catches it, since work was left undone."""
+        self.may_roll_back = False
+        """Whether a context may be holding the run's work in a transaction."""
+        self.has_checkpoints = False
         self.plain_scope = Scope()
         """The innermost that was entered outside a coroutine."""
         self.awaiting: Any = None
@@ -48,7 +51,7 @@ class Control:
 
     @property
     def scope(self) -> Scope:
-        scope: Scope = self.awaiting.scope if self.awaiting else self.plain_scope
+        scope: Scope = self.awaiting.branches.scope if self.awaiting else self.plain_scope
         return scope
 
     def poll(self) -> None:

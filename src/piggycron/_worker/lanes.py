@@ -95,7 +95,7 @@ def _record(queue: TaskQueue, job: JobRow | None, ended: Ended) -> None:
     if job is None or job.state != JobState.RUNNING or job.run != run.number:
         _record_late(queue, job, ended)
         return
-    if ending.outcome != Outcome.OK:
+    if ended.unsaved or ended.undone:
         fitting = [i for i in ended.unsaved if not db.short_of_room or len(i.value or "") < 1000]
         write_items(db, fitting, ended.undone)
         run = run._replace(progressed_at=db.now) if fitting else run

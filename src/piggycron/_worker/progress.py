@@ -13,9 +13,9 @@ from typing import Any
 
 from .._model import values
 from .._model.durations import Rate
-from .._model.rows import ItemRow
+from .._model.rows import UNCOMMITTED, ItemRow
 from .._model.spec import NO_RETRY, check_ran, is_awaitable
-from .._model.states import ItemState, Wait
+from .._model.states import ItemState, Outcome, Wait
 from .._model.text import storable
 from .control import Control
 from .errors import gist, is_clean_exit, is_failure
@@ -46,25 +46,38 @@ class Progress:
     def __init__(self, control: Control) -> None:
         self.journal = Journal(control)
         self._control = control
-        self._cut_off: list[ItemRow] = []
+        self.has_finished_work = False
+        self.broken: str | None = None
+        """The first step or item that failed part way."""
 
     def name_call(self, call: str) -> str:
         """A call is named by what encloses it, and by how often it has been made there."""
         control = self._control
-        call = control.awaiting.name_in_branch(call) if control.awaiting else call
+        call = control.awaiting.branches.name_call(call) if control.awaiting else call
         scope = control.scope
         scope.calls[call] += 1
         return _digest(f"{scope.name} {scope.calls[call]} {call}")
 
-    def loose_ends(self) -> str | None:
-        """What a person must check, even though the task has returned."""
-        ends = [f"{item.value!r} may or may not have been done" for item in self._cut_off]
-        ends += [
+    def loose_ends(self, outcome: Outcome) -> str | None:
+        """What a person must check, now that the run is over."""
+        if outcome != Outcome.OK:
+            return self._half_committed()
+        ends = [
             f"an item failed, and had left the list when the job went on: {item.value}"
             for item in self.journal.others.values()
             if item.state == ItemState.FAILED
         ]
         return "\n".join(ends) or None
+
+    def _half_committed(self) -> str | None:
+        stop = self._control.stopped
+        is_committed = self.has_finished_work or (stop is not None and stop.is_pause)
+        if self.broken is None or not (is_committed and self._control.may_roll_back):
+            return None
+        return (
+            f"{self.broken!r:.200} failed part way. Its context saw no error, so as to keep the "
+            "work that was finished, and may have kept a part of this too"
+        )
 
     async def step(self, name: str, title: str, func: Callable[..., Any], *args: object) -> Any:
         journal, control = self.journal, self._control
@@ -75,9 +88,8 @@ class Progress:
             with self._under_way(scope := Scope(name, control.scope)):
                 await self._use_store(journal.before_step)
                 control.obey(budget=journal.has_progressed)
-                value = _encode_result(title, await self._call(scope, func, *args))
-                item = ItemRow(control.job.id, name, ItemState.DONE, value)
-                journal.unsaved.append(item)
+                value = _encode_result(title, await self._call(scope, title, func, *args))
+                self._finish(item := ItemRow(control.job.id, name, ItemState.DONE, value))
                 journal.progress = storable(f"step {title!r:.200} done", 300)
                 await self._use_store(journal.save)
         return values.decode(item.value or "null")
@@ -138,8 +150,8 @@ class Progress:
                 if stop := control.standing_stop():
                     raise control.stop(stop)
                 began = True
-                await self._call(scope, action)
-                journal.unsaved.append(item._replace(state=ItemState.DONE, value=None))
+                await self._call(scope, item.value, action)
+                self._finish(item._replace(state=ItemState.DONE, value=None))
             except BaseException as error:
                 stop = scope.cut_by
                 if not began or (stop and stop.wait in (Wait.DEFERRAL, Wait.RATE)):
@@ -149,17 +161,32 @@ class Progress:
                     journal.unsaved.append(item._replace(state=ItemState.FAILED, value=failure))
                     tally.add_failure(failure, error)
                     return
-                elif skip:
-                    self._cut_off.append(item)
                 raise
             finally:
                 journal.progress = tally
 
+    def _finish(self, item: ItemRow) -> None:
+        if self._control.may_roll_back and not self.has_finished_work:
+            self.journal.unsaved.append(self._uncommitted())
+        self.journal.unsaved.append(item)
+        self.has_finished_work = True
+
+    def note_commit(self) -> None:
+        """The run's contexts have ended, so no kill can undo its finished work now."""
+        if self._control.may_roll_back and self.has_finished_work:
+            self.journal.undone.append(self._uncommitted())
+
+    def _uncommitted(self) -> ItemRow:
+        what = "what a run's finished steps and items had left for its context to commit"
+        return ItemRow(self._control.job.id, UNCOMMITTED, ItemState.STARTED, what)
+
     def _under_way(self, scope: Scope) -> AbstractContextManager[None]:
         awaiting = self._control.awaiting
-        return awaiting.waiting_for(scope) if awaiting else nullcontext()
+        return awaiting.branches.waiting_for(scope) if awaiting else nullcontext()
 
-    async def _call(self, scope: Scope, func: Callable[..., Any], *args: object) -> Any:
+    async def _call(
+        self, scope: Scope, title: str | None, func: Callable[..., Any], *args: object
+    ) -> Any:
         control, result = self._control, None
         try:
             if control.awaiting is None:
@@ -169,12 +196,14 @@ class Progress:
                 finally:
                     control.plain_scope = outer
             else:
-                with control.awaiting.inside(scope):
+                with control.awaiting.branches.inside(scope):
                     result = func(*args)
                     result = await result if is_awaitable(result) else result
                 check_ran(result, was_awaited=True)
-        except SystemExit as exit:
-            if control.is_forked() or not is_clean_exit(exit):
+        except BaseException as error:
+            if control.is_forked() or not is_clean_exit(error):
+                if not (scope.cut_by and scope.cut_by.is_pause):
+                    self.broken = self.broken or title
                 raise
             result = None
         if scope.cut_by is not None:  # the function caught our Stop, and so did not finish

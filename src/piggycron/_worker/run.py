@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -12,6 +13,7 @@ from .._model.spec import check_function
 from .._model.states import Outcome, Wait
 from .._model.zones import moment
 from .._store import Full
+from .._system.threads import running_loop
 from .control import Control
 from .errors import as_text
 from .runlog import StoredLog
@@ -59,6 +61,7 @@ class Run:
 
     def checkpoint(self) -> None:
         """End the run here if it must yield: to shutdown, pause, cancel, timeout or the budget."""
+        self.control.has_checkpoints = True
         if self.control.is_owner():
             self.control.poll()
         self.control.obey(budget=True)
@@ -71,10 +74,25 @@ class Run:
 
     def log(self, text: object) -> None:
         """Add a line to this run's log."""
+        if log := self._open_log():
+            log.write(_line(text))
+
+    def log_record(self, text: str) -> None:
+        """For `RunLogHandler`, whose records may come from any code that inherited our context."""
+        control, loop = self.control, running_loop()
+        is_ours = control.is_owner() or (control.awaiting and control.awaiting.is_in_own_task())
+        shared_loop = None if is_ours else loop or control.terms.loop
+        if shared_loop is None or not isinstance(log := self._open_log(), StoredLog):
+            self.log(text)
+        elif loop is None or sys.modules["asyncio"].current_task():  # else a connection's callback
+            log.hold(_line(text), shared_loop)
+
+    def _open_log(self) -> RunLog | None:
         parts, control = self._parts, self.control
-        if not parts.has_ended:
-            parts.log = parts.log or StoredLog(control.store, self.task, control.run.number)
-            parts.log.write(as_text(text).removesuffix("\n") + "\n")
+        if parts.has_ended:
+            return None
+        parts.log = parts.log or StoredLog(control.store, self.task, control.run.number)
+        return parts.log
 
     def step(self, name: str, func: Callable[..., Any], *args: object) -> Any:
         """Call `func(*args)` and store its result, or return the stored one on resuming.
@@ -140,7 +158,11 @@ class Run:
 
         async def awaited() -> Any:
             self._parts.unawaited -= {coroutine, wrapper}
-            return await awaiter.drive(coroutine)
+            return await awaiter.branches.drive(coroutine)
 
         self._parts.unawaited |= {coroutine, wrapper := awaited()}
         return wrapper
+
+
+def _line(text: object) -> str:
+    return as_text(text).removesuffix("\n") + "\n"

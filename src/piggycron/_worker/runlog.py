@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import _thread
 import os
-import sys
 import time
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from .._model.text import storable
 from .._store import Store, StoreError
@@ -17,18 +17,38 @@ LONGEST_LOG = 20_000
 _PROMPT_SAVES = 5
 _SAVE_EVERY = 1.0
 _LONGEST_SAVE = 30.0
+_HELD_BACK = "[records of the asyncio tasks that this run started are left out: one outlasted it]\n"
+
+
+class _Excerpt(NamedTuple):
+    """The start and the end of a text."""
+
+    head: str = ""
+    tail: str = ""
+    left_out: int = 0
+
+    def add(self, text: str) -> _Excerpt:
+        room = LONGEST_LOG // 2 - len(self.head)
+        rest = self.tail + text[room:]
+        tail = rest[-(LONGEST_LOG // 2 - 100) :]
+        return _Excerpt(self.head + text[:room], tail, self.left_out + len(rest) - len(tail))
+
+    def __str__(self) -> str:
+        gap = f"\n[{self.left_out:,} characters left out]\n" if self.left_out else ""
+        return f"{self.head}{gap}{self.tail}"
 
 
 class StoredLog:
-    """Keeps the start and the end. The first lines are saved at once, and the rest soon after."""
+    """The first lines are saved at once, and the rest soon after."""
 
     def __init__(self, store: Store, task: str, number: int) -> None:
         self._store, self._run = store, (task, number)
         self._pid = os.getpid()
         self._mutex = _thread.RLock()
         self._late_save = threads.real_lock()
-        self._head = self._tail = ""
-        self._left_out = 0
+        self._text = _Excerpt()
+        self._with_held: _Excerpt | None = None
+        self._loops: set[Any] = set()
         self._saves, self._saved_at = 0, 0.0
         self._is_saving = self._save_is_planned = self._is_closed = False
 
@@ -37,19 +57,26 @@ class StoredLog:
         with self._mutex:
             if self._is_closed or self._pid != os.getpid():
                 return
-            room = LONGEST_LOG // 2 - len(self._head)
-            self._head += text[:room]
-            tail = self._tail + text[room:]
-            self._tail = tail[-(LONGEST_LOG // 2 - 100) :]
-            self._left_out += len(tail) - len(self._tail)
+            self._text = self._text.add(text)
+            self._with_held = self._with_held and self._with_held.add(text)
             is_time = self._saves < _PROMPT_SAVES or time.monotonic() - self._saved_at > _SAVE_EVERY
-        if is_time and not (self._is_saving or _is_on_event_loop()):
+        if is_time and not (self._is_saving or threads.running_loop()):
             self.save()
         elif not self._save_is_planned:
             # While a run goes on, a thread does too, even on a server without threads.
             self._save_is_planned = True
             with suppress(RuntimeError):
                 threads.start_thread(self._save_later)
+
+    def hold(self, text: str, loop: Any) -> None:
+        """For a line from something that the run started on that loop, and may not wait for.
+
+        An asyncio task that outlasts the run, such as an app's mail sender, also works for others.
+        """
+        with self._mutex:
+            if not self._is_closed:
+                self._with_held = (self._with_held or self._text).add(storable(text, len(text)))
+                self._loops.add(loop)
 
     def _save_later(self) -> None:
         time.sleep(_SAVE_EVERY / 4)
@@ -63,24 +90,19 @@ class StoredLog:
         self._is_saving, self._saves, self._saved_at = True, self._saves + 1, time.monotonic()
         try:
             with suppress(StoreError), self._store.write(background=True, patience=1) as db:
-                db.save_log(*self._run, self._text())
+                db.save_log(*self._run, str(self._text))
         finally:
             self._is_saving = False
 
-    def _text(self) -> str:
-        with self._mutex:
-            gap = f"\n[{self._left_out:,} characters left out]\n" if self._left_out else ""
-            return f"{self._head}{gap}{self._tail}"
-
     def close(self) -> str:
-        self._is_closed = True
+        with self._mutex:
+            self._is_closed = True
         # Once the run is over, its server may freeze a thread in the middle of a transaction.
         if threads.acquire(self._late_save, _LONGEST_SAVE):
             self._late_save.release()
-        return self._text()
+        if self._with_held is None:
+            return str(self._text)
+        from .leftovers import has_tasks
 
-
-def _is_on_event_loop() -> bool:
-    with suppress(RuntimeError, KeyError, AttributeError):
-        return bool(sys.modules["asyncio"].get_running_loop())
-    return False
+        is_mixed = any(map(has_tasks, self._loops))
+        return str(self._text.add(_HELD_BACK) if is_mixed else self._with_held)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from contextvars import ContextVar
 from typing import Any
 
 from .._model.states import Outcome, Wait
@@ -28,6 +27,11 @@ class Stop(BaseException):
         self.cancels_after = cancels_after
         """Seconds until it also cancels an async task that is between checkpoints."""
 
+    @property
+    def is_pause(self) -> bool:
+        """Whether the job simply goes on later."""
+        return self.outcome in (Outcome.STOPPED, Outcome.DEFERRED) and self.wait != Wait.RETRY
+
 
 class Scope:
     def __init__(self, name: str = "", outer: Scope | None = None, *, skip: bool = False) -> None:
@@ -46,7 +50,3 @@ class Scope:
         self.cut_by = self.cut_by or stop
         if self.outer is not None:
             self.outer.cut(stop)
-
-
-async_scope: ContextVar[tuple[object, Scope] | None] = ContextVar("piggycron_scope", default=None)
-"""With the awaiter that it belongs to, since a context can outlive a run."""

@@ -43,6 +43,8 @@ class Site:
         self.specs: dict[str, TaskSpec] = {}
         self.contexts: list[Context] = []
         """Outermost first."""
+        self.may_roll_back = False
+        """Whether one of them may be a transaction."""
         self.on_problem = on_problem
         self.flask_apps: weakref.WeakSet[Any] = weakref.WeakSet()
         self.missing_setup: str | None = None

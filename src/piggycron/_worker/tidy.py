@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from .._store import Store, Tables
+from .._store.tables.jobs import EndedAt
 from .queue import TIDY_EVERY, UNTIDY_LIMIT
 from .site import TIDY_LOCK, Site
 from .terms import Terms
@@ -62,7 +63,7 @@ def _prune_jobs(store: Store, task: str, terms: Terms) -> None:
     store.update(partial(_note_tidy, task=task))
 
 
-def _choose_jobs(db: Tables, task: str) -> tuple[tuple[float, str], list[str]]:
+def _choose_jobs(db: Tables, task: str) -> tuple[EndedAt, list[str]]:
     """The latest ended job that must go, and the ids of those that must lose their arguments."""
     through = (db.now - KEPT_SECONDS, "")
     through = max(through, db.ended_job_behind(task, KEPT_JOBS) or through)
@@ -72,9 +73,10 @@ def _choose_jobs(db: Tables, task: str) -> tuple[tuple[float, str], list[str]]:
         result_bytes += result
         if result_bytes > KEPT_RESULT_BYTES:
             return max(through, (ended_at, job)), bulky
-        argument_bytes += arguments * (arguments > _SMALL)
-        if arguments > _SMALL and argument_bytes > KEPT_ARGUMENT_BYTES:
-            bulky.append(job)
+        if arguments > _SMALL:
+            argument_bytes += arguments
+            if argument_bytes > KEPT_ARGUMENT_BYTES:
+                bulky.append(job)
     return through, bulky
 
 

@@ -181,6 +181,7 @@ class Reader:
     def _reason(self, status: TaskStatus, row: TaskRow) -> str:
         db = self._db
         jobs = [*db.jobs_in(row.name, JobState.FAILED, 1), *self._snapshot.running_jobs(row.name)]
+        jobs += db.jobs_in(row.name, JobState.WAITING, 1) + db.jobs_with_key(row.name, None)
         run = browsing.latest_failure(db, row.name)
         reasons = [*(job.error for job in jobs), run and run.detail, status.progress]
         return summarise(next(filter(None, reasons), "that run is no longer in the history"))

@@ -59,7 +59,7 @@ class PiggycronConfig(AppConfig):
 
     def _adopt(self, scheduler: Scheduler) -> Scheduler:
         site, origin = scheduler.dispatcher.site, scheduler.dispatcher.engine.origin
-        scheduler.add_context(like_a_command)
+        scheduler.add_context(like_a_command, commits=False)
         scheduler.follow_timezone(settings.TIME_ZONE or "UTC")
         if site.on_problem is None and settings.ADMINS:
             site.on_problem = _mail_admins

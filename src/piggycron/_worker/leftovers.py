@@ -1,0 +1,58 @@
+"""What a run has started through asyncio and has not waited for.
+
+Asyncio keeps no list of that, but each of its tasks and `to_thread` calls holds a copy of the
+context that it was started in.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import time
+from collections.abc import Iterator
+from contextvars import Context
+from typing import Any
+
+from .current import active_run
+
+OUR_TASK = "piggycron"
+"""The name of the asyncio tasks that carry a run."""
+
+_POLL_SECONDS = 0.05
+
+
+def has_tasks(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether an asyncio task that the current run started is still going."""
+    # Task.get_context() came with Python 3.12.
+    tasks = (task for task in asyncio.all_tasks(loop) if task.get_name() != OUR_TASK)
+    return any(True for task in tasks for _ in _contexts_in(task))
+
+
+def thread_calls() -> dict[int, Context]:
+    """The contexts of the `to_thread` calls that the current run is awaiting on this loop."""
+    found: dict[int, Context] = {}
+    for task in asyncio.all_tasks():
+        awaited: Any = task.get_coro()
+        while hasattr(awaited, "cr_await"):
+            coroutine, awaited = awaited, awaited.cr_await
+            if not hasattr(awaited, "cr_await"):
+                found |= {id(context): context for context in _contexts_in(coroutine)}
+    return found
+
+
+def wait_for_thread(call: Context) -> None:
+    """A context cannot be entered while a thread is in it."""
+    while True:
+        time.sleep(_POLL_SECONDS)  # first, since its thread may be just about to enter
+        try:
+            call.run(int)
+        except RuntimeError:
+            continue
+        return
+
+
+def _contexts_in(holder: object) -> Iterator[Context]:
+    run = active_run.get()
+    for held in gc.get_referents(holder):
+        if isinstance(held, Context) and held.get(active_run) is run:
+            yield held
