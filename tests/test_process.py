@@ -5,16 +5,20 @@ import runpy
 import signal
 import subprocess
 import threading
+from contextlib import contextmanager, suppress
 
+import click
 import pytest
 from support import is_alive, lines, outcomes, poke, python, wait_for
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from piggycron import Scheduler
+from piggycron._worker.terms import Terms
+from piggycron._worker.worker import Worker
 
 TASKS = """
-import os, re, subprocess, time
+import os, re, signal, subprocess, time
 from pathlib import Path
 from piggycron import Scheduler, current_run
 
@@ -97,6 +101,68 @@ def test_a_process_that_ends_abruptly_with_status_0_has_succeeded(load, store, t
     scheduler.tasks["exits"].schedule_many([{}, {}])
     assert [run.outcome for run in scheduler.run_due()] == ["ok", "ok"]
     assert scheduler.tasks["exits"].status().healthy
+
+
+LATE_WATCHER = """
+@scheduler.task(process=True, retries=1, retry_delay="1ms")
+def exits(how):
+    with open(HERE / "pids", "a") as file:
+        print(os.getppid(), os.getpid(), sep="\\n", file=file)
+    if current_run().attempt == 1:
+        os.kill(os.getppid(), signal.SIGSTOP)
+        os.execvp("true", ["true"]) if how == "exec" else os._exit(0)
+"""
+
+
+@contextmanager
+def exited_before_its_watcher_knows(scheduler, folder, how):
+    scheduler.tasks["exits"].schedule(key="k", kwargs={"how": how})
+    poke(scheduler)
+    watcher, worker = map(int, wait_for(lambda: lines(folder / "pids")))
+    try:
+        wait_for(lambda: not is_alive(worker))
+        yield watcher
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(watcher, signal.SIGCONT)
+
+
+@pytest.mark.parametrize("how", ["exit", "exec"])
+def test_no_other_worker_takes_an_exit_with_status_0_for_a_kill(load, store, tmp_path, how):
+    scheduler = load(store, LATE_WATCHER)
+    task, other_version = scheduler.tasks["exits"], Scheduler(store)
+    other_version.add(lambda how: None, name="exits")
+    with exited_before_its_watcher_knows(scheduler, tmp_path, how):
+        for _ in range(5):
+            assert scheduler.run_due() == other_version.run_due() == []
+            site = other_version.dispatcher.site
+            assert Worker(site).turn(site.spec("exits"), Terms("test", threading.Event())) is None
+            assert task.status().running
+            assert task.job("k").state == "running"
+    assert wait_for(lambda: outcomes(task)) == ["ok"]
+    assert lines(tmp_path / "problems") == []
+
+
+def test_a_killed_watcher_does_not_keep_a_dead_run_from_being_retried(load, store, tmp_path):
+    scheduler = load(store, LATE_WATCHER)
+    task = scheduler.tasks["exits"]
+    with exited_before_its_watcher_knows(scheduler, tmp_path, "exit") as watcher:
+        os.kill(watcher, signal.SIGKILL)
+    wait_for(lambda: scheduler.run_due() is None or outcomes(task) == ["interrupted", "ok"])
+
+
+@pytest.mark.parametrize(("code", "outcome"), [(0, "ok"), (2, "failed")])
+@pytest.mark.parametrize("module", ["click.exceptions", "typer._click.exceptions"])
+def test_clicks_exit_counts_as_its_status(scheduler, module, code, outcome):
+    copy = type("Exit", (RuntimeError,), {"__module__": module, "exit_code": code})
+
+    @scheduler.task(every="1h")
+    def command():
+        if module == "click.exceptions":
+            click.Context(click.Command("command")).exit(code)
+        raise copy
+
+    assert [run.outcome for run in scheduler.run_due()] == [outcome]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .._dispatch.process import Report
@@ -12,14 +14,16 @@ from .._model.rows import RunRow
 from .._model.spec import TaskSpec
 from .._model.states import Outcome
 from .._model.transitions import INTERRUPTED, Ending
-from .._store import StoreError, Tables
+from .._store import Lock, StoreError, Tables, release
 from .._system import children, pipes
 from .._system.link import Link
 from .._worker import claims, monitors
+from .._worker.lane_locks import watch_lock
 from .._worker.look import recover_if_dead
 from .._worker.problems import deliver
 from .._worker.queue import TaskQueue
 from .._worker.site import Site, edit_task
+from .._worker.terms import Terms
 from .output import Output
 from .working import News
 
@@ -45,6 +49,7 @@ class Watcher:
         self._output = Output(site.store, spec.name)
         self._is_linked = True
         self._number: int | None = None  # of the worker's latest run
+        self._watch: list[Lock] = []
         self._kill_at = math.inf
         self._crash = ""
 
@@ -63,7 +68,10 @@ class Watcher:
             return
         if self._number is None:
             self._tell_launcher(Report.READY.line())
-        self._recover(_EXITED if status == 0 and died_in_a_run else INTERRUPTED)
+        if died_in_a_run:
+            self._record(_EXITED if status == 0 else INTERRUPTED)
+        else:
+            self._recover()
         if self._site.on_problem is not None:
             deliver(self._site, self._spec.name)
         monitors.flush(wait=True)
@@ -83,9 +91,10 @@ class Watcher:
     def _answer(self, news: News, value: Any) -> None:
         match news:
             case News.RUN_STARTS:
-                self._start_run(value)
+                self._start_run(*value)
             case News.RUN_ENDS:
                 self._kill_at = math.inf
+                release(self._watch)
                 self._link.send(self._output.end_run(save=False))
             case News.RECORDED:
                 self._tell_launcher(Report.RUNS.line(value))
@@ -94,10 +103,13 @@ class Watcher:
                 self._crash = value
                 self._link.send(None)
 
-    def _start_run(self, number: int) -> None:
+    def _start_run(self, number: int, lane: int) -> None:
         if self._number is None:
             self._tell_launcher(Report.READY.line())
         self._number = number
+        # The worker's lock goes when it exits or execs, and only we will learn its status.
+        with suppress(StoreError):
+            self._watch = self._store.try_locks(watch_lock(self._spec.name, lane))
         self._kill_at = time.monotonic() + (self._spec.timeout or math.inf) + _KILL_GRACE
         pipe = self._output.start_run(number)
         try:
@@ -117,18 +129,27 @@ class Watcher:
         # Inside the transaction, so that nobody else finds the run dead first.
         def kill_and_record(queue: TaskQueue) -> None:
             self._worker.kill()
-            if run := self._unfinished_run(queue.db):
-                claims.recover(queue, run.lock, _KILLED)
+            self._settle(queue, _KILLED)
 
         with suppress(StoreError):
             edit_task(self._store, self._spec, kill_and_record)
         self._worker.kill()
 
-    def _recover(self, ending: Ending) -> None:
+    def _settle(self, queue: TaskQueue, ending: Ending) -> None:
+        if run := self._unfinished_run(queue.db):
+            claims.recover(queue, run.lock, ending)
+
+    def _record(self, ending: Ending) -> None:
+        """End the run that the worker died in."""
+        settle = partial(self._settle, ending=ending)
+        Terms("", threading.Event()).persist(lambda: edit_task(self._store, self._spec, settle))
+        release(self._watch)
+
+    def _recover(self) -> None:
         # A database server takes a moment to notice that the worker is gone.
         for _ in range(10):
-            with self._store.read() as db:
+            with self._store.read(background=True) as db:
                 run = self._unfinished_run(db)
-            if run is None or recover_if_dead(self._store, self._spec, run, ending):
+            if run is None or recover_if_dead(self._store, self._spec, run):
                 return
             time.sleep(0.05)

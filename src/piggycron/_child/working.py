@@ -51,9 +51,9 @@ def _take_turns(
     site: Site, spec: TaskSpec, order: dict[str, Any], terms: Terms, watcher: _Watcher
 ) -> bool:
     """Whether it ran jobs until none was left."""
-    worker, has_run = Worker(site), False
-    with site.store.locks(order["process_lock"]) as held:
-        while held and (turn := worker.turn(spec, terms)):
+    worker, has_run, locks = Worker(site), False, order["process_locks"]
+    with site.store.locks(*locks) as held:
+        while (held or not locks) and (turn := worker.turn(spec, terms)):
             if not turn.runs:
                 return has_run
             has_run = True
@@ -90,7 +90,7 @@ class _PipedLog:
 
     def __init__(self, watcher: _Watcher, run: RunRow) -> None:
         self._watcher, self._server_log = watcher, os.dup(2)
-        pipe = watcher.tell(News.RUN_STARTS, run.number)
+        pipe = watcher.tell(News.RUN_STARTS, [run.number, run.lock])
         self._pipe = io.FileIO(os.dup(2) if pipe is None else pipe, "w")
         _send_output_to(self._pipe.fileno())
 

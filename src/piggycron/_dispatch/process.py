@@ -13,9 +13,11 @@ from typing import Any
 from .._model.rows import RunRow
 from .._model.spec import TaskSpec
 from .._model.states import Outcome
+from .._store import Full, release
 from .._system import pipes
 from .._system.children import Detached
 from .._worker.call import CannotStart
+from .._worker.lane_locks import try_lane
 from .._worker.look import is_due, is_free
 from .._worker.site import Site, launch_lock, process_lock, run_locks
 from .._worker.terms import Terms
@@ -51,11 +53,11 @@ def launch(
     with ExitStack() as stack:
         # Held until the child has claimed its job, so that other workers do not start one too.
         with store.connection.kept_open(), store.locks(launch_lock(spec.name)) as first:
-            if not first or (lock := _free_process_lock(site, spec)) is None:
+            if not first or (locks := _process_locks(site, spec)) is None:
                 return None
             if not (terms.by_hand or is_due(store, spec, terms)):
                 return Turn([])
-            order = {**origin, **_order(site, spec, terms), "process_lock": lock, "awaited": wait}
+            order = {**origin, **_order(site, spec, terms), "process_locks": locks, "awaited": wait}
             try:
                 child = stack.enter_context(closing(_Child(order)))
                 child.await_start()
@@ -66,12 +68,20 @@ def launch(
         return child.await_end() if wait else Turn([])
 
 
-def _free_process_lock(site: Site, spec: TaskSpec) -> str | None:
-    """None if the task has all its processes, or a new one would find no lane."""
+def _process_locks(site: Site, spec: TaskSpec) -> list[str] | None:
+    """What a new process is to hold. None if the task has all its processes, or no free lane."""
     store, numbers = site.store, range(spec.concurrency)
-    for lock in (process_lock(spec.name, number) for number in numbers):
-        if is_free(store, lock):
-            return lock if any(is_free(store, *run_locks(spec, n)) for n in numbers) else None
+    names = (process_lock(spec.name, number) for number in numbers)
+    try:
+        locks = [next(name for name in names if is_free(store, name))]
+    except StopIteration:
+        return None
+    except Full:  # this lock only saves needless launches, so a cleanup goes without
+        locks = []
+    for number in numbers:
+        if held := try_lane(store, spec.name, number, run_locks(spec, number)):
+            release(held)
+            return locks
     return None
 
 

@@ -91,6 +91,12 @@ class Connection(ABC):
     def close(self) -> None:
         """Let go of the store until it is next needed."""
 
+    def is_held(self, name: str) -> bool:
+        """Whether anyone has this lock. Asking needs no room on the disk."""
+        if lock := self.try_lock(name):
+            lock.release()
+        return lock is None
+
     def kept_open(self) -> AbstractContextManager[None]:
         """Inside, several transactions share one connection."""
         return nullcontext()

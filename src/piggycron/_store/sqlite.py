@@ -6,6 +6,7 @@ folder does. So every transaction also holds a file lock of ours.
 
 from __future__ import annotations
 
+import errno
 import os
 import sqlite3
 import time
@@ -32,6 +33,7 @@ _RESERVE_PAGES = 64
 _RESERVE = _RESERVE_PAGES * _PAGE
 _LONGEST_COURTESY = 0.02
 """How long background work lets others go first."""
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _ERRORS = {
     "SQLITE_BUSY": Busy,
     "SQLITE_FULL": Full,
@@ -253,11 +255,15 @@ class SQLite(Connection):
         with suppress(OSError):
             make_file(lock_path(self.label, name))
 
+    def is_held(self, name: str) -> bool:
+        return os.path.exists(lock_path(self.label, name)) and super().is_held(name)
+
     def try_lock(self, name: str) -> FileLock | None:
         try:
             return self._lock(lock_path(self.label, name))
         except OSError as error:
-            raise self.failure(f"cannot lock {name!r}, so nothing runs: {error}") from None
+            kind = Full if error.errno in _NO_ROOM else StoreError
+            raise self.failure(f"cannot lock {name!r}, so nothing runs: {error}", kind) from None
 
     def close(self) -> None:
         with _guard.lock:

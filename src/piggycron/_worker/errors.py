@@ -8,6 +8,7 @@ from contextlib import suppress
 from .._model.text import storable
 
 _HERE = os.path.dirname(__file__)
+_CLICKS = {"click", "_click", "asyncclick", "typer"}
 _LONGEST_PART = 3000
 """So that a long message cannot push the error's class out of the stored traceback."""
 
@@ -38,7 +39,18 @@ def as_text(value: object) -> str:
 
 def is_clean_exit(error: BaseException) -> bool:
     """As a click command ends, or a script's main()."""
-    return isinstance(error, SystemExit) and error.code in (0, None) and not ends_process(error)
+    if isinstance(error, SystemExit):
+        return error.code in (0, None) and not _is_from_signal(error)
+    is_zero = _is_clicks_exit(error) and getattr(error, "exit_code", 1) in (0, None)
+    return is_zero and not _is_from_signal(error)
+
+
+def _is_clicks_exit(error: BaseException) -> bool:
+    """By its name, since click is slow to import and other packages have their own copies."""
+    return any(
+        kind.__name__ == "Exit" and not _CLICKS.isdisjoint(str(kind.__module__).split("."))
+        for kind in type(error).__mro__
+    )
 
 
 def is_failure(error: BaseException) -> bool:
@@ -49,6 +61,10 @@ def ends_process(error: BaseException) -> bool:
     """Whether a signal cut the function off, which is a kill and no word on its work."""
     if not isinstance(error, SystemExit):
         return isinstance(error, KeyboardInterrupt)
+    return _is_from_signal(error)
+
+
+def _is_from_signal(error: BaseException) -> bool:
     import signal
     import traceback
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._model.rows import RunRow, TaskRow
 from .._model.spec import TaskSpec
 from .._model.states import ProblemKind
-from .._model.transitions import INTERRUPTED, Ending
 from .._store import Store, Tables, TaskView
 from .assess import ABANDONED_AFTER, Assessment, Trouble
+from .lane_locks import lane_if_free
 from .queue import REMINDER_PERIOD, TIDY_EVERY, UNTIDY_LIMIT, Reported, TaskQueue, read_reported
 from .site import Site, edit_task, report_lock, run_locks, task_lock
 
@@ -176,16 +176,14 @@ def _report(queue: TaskQueue) -> None:
         queue.report(trouble.kind, trouble.key, trouble.detail, is_new=is_new)
 
 
-def recover_if_dead(
-    store: Store, spec: TaskSpec, run: RunRow, ending: Ending = INTERRUPTED
-) -> bool:
+def recover_if_dead(store: Store, spec: TaskSpec, run: RunRow) -> bool:
     """Settle a run that was seen unfinished, if its lock is free. Says whether it was."""
     from . import claims
 
-    with store.locks(task_lock(run.task, run.lock)) as free:
+    with lane_if_free(store, run.task, run.lock) as free:
         if free:
-            edit_task(store, spec, lambda queue: claims.recover(queue, run.lock, ending))
-        return bool(free)
+            edit_task(store, spec, lambda queue: claims.recover(queue, run.lock))
+        return free
 
 
 def is_due(store: Store, spec: TaskSpec, terms: Terms) -> bool:

@@ -19,8 +19,8 @@ from .._model.zones import moment
 from .._store import Store, StoreError, Tables, TaskView
 from .assess import Assessment
 from .errors import gist
-from .look import is_free
-from .site import Site, task_lock
+from .lane_locks import is_lane_free
+from .site import Site
 
 _RunId = tuple[str, int]
 
@@ -92,7 +92,7 @@ def _dead_runs(store: Store, task: str | None) -> set[_RunId]:
     """Runs whose lock is free. Any of them that is still unfinished afterwards was interrupted."""
     with store.read() as db:
         runs = db.unfinished_runs(task)
-    return {(run.task, run.number) for run in runs if is_free(store, task_lock(run.task, run.lock))}
+    return {(run.task, run.number) for run in runs if is_lane_free(store, run.task, run.lock)}
 
 
 def _as_it_stands(db: Tables, spec: TaskSpec, job: JobRow, dead: set[_RunId]) -> JobRow:

@@ -15,6 +15,7 @@ from .._store import release
 from . import monitors
 from .call import Ended, call
 from .control import Control
+from .lane_locks import try_lane
 from .lanes import Lane, SharedCommits, exchange
 from .site import Site, run_locks
 from .terms import RunLost, Terms
@@ -44,7 +45,7 @@ class Worker:
             return Turn([])
         with store.connection.kept_open():
             for number in range(spec.concurrency):
-                if locks := store.try_locks(*run_locks(spec, number)):
+                if locks := try_lane(store, spec.name, number, run_locks(spec, number)):
                     return self._in_lane(Lane(store, spec, terms, number, locks))
         return None
 
