@@ -400,4 +400,17 @@ def test_no_newer_file_goes_in_place_of_one_for_which_keep_raised(
         task.resume()
     assert files(uploads) == list("13456")
     assert task.history()[0].outcome == "failed"
-    assert "10 bytes is in files for which keep= raised" in task.history()[0].summary
+    assert "10 bytes could not be taken" in task.history()[0].summary
+
+
+def test_no_newer_file_goes_in_place_of_one_that_cannot_be_deleted(uploads, monkeypatch):
+    def unlink(name, **where):
+        if name == "1":
+            raise PermissionError(1, "Operation not permitted")
+        os.remove(name, **where)
+
+    plant(uploads, *"1234")
+    monkeypatch.setattr("os.unlink", unlink)
+    with pytest.raises(OSError, match="30 bytes left, 10 bytes could not be taken;"):
+        by_date(uploads, NEVER, max_size="20 B")()
+    assert files(uploads) == list("134")

@@ -235,7 +235,7 @@ def test_a_trash_that_cannot_be_written_is_named_as_the_cause(disk, tmp_path):
     run = run_once(tmp_path / "store", capped(disk))
     assert run.outcome == "failed"
     assert f"is full, and the trash '{disk}/trash' cannot be written. To make room" in run.summary
-    assert "200.0 kB left, 200.0 kB could not be taken;" in run.detail
+    assert "200.0 kB left, 100.0 kB could not be taken;" in run.detail
     assert files(disk / "uploads") == ["1", "2"]
 
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from .._model.spec import check_ran
 from ._disk import Directory, is_gone, is_in_use, is_same_file
 from ._result import CleanupResult
 from ._room import is_out_of_room, why_no_room
@@ -26,10 +24,12 @@ class Disposer:
         self, rules: Rules, result: CleanupResult, trash: Trash | None, on_file: OnFile | None
     ) -> None:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
-        self._keep = rules.keep and _for_one_sweep(rules.keep)
+        self._keep = None
+        if rules.keep is not None:
+            from ._keep import Keep
+
+            self._keep = Keep(rules.keep, rules.root, result)
         self._lacked_room = False
-        self.bytes_undecided = 0
-        """In files that stayed only because `keep` raised."""
         self._link_dates: dict[tuple[int, ...], float] = {}
 
     def date(self, facts: os.stat_result) -> float:
@@ -84,9 +84,10 @@ class Disposer:
         self._result.abandoned_day = self._trash.abandoned_day(now)
 
     def check_room(self) -> None:
-        if (trash := self._rules.trash) is not None:
-            self._result.no_room = why_no_room(
-                trash, was_refused=self._lacked_room, dry_run=self._result.dry_run
+        result, trash = self._result, self._trash
+        if trash is not None and (self._lacked_room or result.trashed or trash.entries):
+            result.no_room = why_no_room(
+                trash.path, was_refused=self._lacked_room, dry_run=result.dry_run
             )
 
     def remove_folder(self, folder: Folder, parent: Folder) -> None:
@@ -108,16 +109,13 @@ class Disposer:
             self._result.add_error(path, error.strerror)
 
     def _is_kept(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
-        from pathlib import Path
-
         assert self._keep is not None
         try:
-            if check_ran(self._keep(Path(self._rules.root, *names))):
+            if self._keep.wants(names):
                 return True
         except Exception as error:
             self._result.add_error("/".join(names), f"kept, since keep= raised {error!r:.100}")
             self._result.bytes_stuck += facts.st_size
-            self.bytes_undecided += facts.st_size
             return True
         # A new upload may have taken the name while we asked.
         return not is_same_file(facts, directory.lstat(names[-1]))
@@ -126,22 +124,3 @@ class Disposer:
 def _link_key(facts: os.stat_result, links: int) -> tuple[int, ...]:
     """Differs once the file is written to, or a new upload is linked to it."""
     return facts.st_ino, facts.st_size, facts.st_mtime_ns, links
-
-
-def _for_one_sweep(keep: Callable[..., Any]) -> Callable[..., Any]:
-    """A class gets one instance, when the first file is about to go: so one query can serve."""
-    if not (isinstance(keep, type) and "__call__" in dir(keep)):
-        return keep
-    made: list[Any] = []
-
-    def ask(path: object) -> Any:
-        if not made:
-            try:
-                made.append(keep())
-            except Exception as error:
-                made.append(error)
-        if isinstance(made[0], Exception):
-            raise made[0].with_traceback(None)
-        return made[0](path)
-
-    return ask

@@ -7,6 +7,7 @@ import os
 import sys
 
 from .._store import DATABASE_FILE
+from .._system.testruns import outwards
 from ._disk import home_folders
 
 
@@ -16,7 +17,7 @@ def check_directory(root: str) -> None:
         "the whole file system": [os.path.splitdrive(real)[0] + os.sep],
         "the home folder": home_folders(),
         "this Python or its virtual environment": [sys.prefix, sys.base_prefix],
-        "the running app's code": _code_folders(root, real),
+        "the running app's code": code_folders(root, real),
     }
     for what, paths in precious.items():
         if holds(real, *paths):
@@ -58,12 +59,9 @@ def _resolved(path: str) -> str:
     return os.path.normcase(os.path.realpath(path)).rstrip(os.sep) + os.sep
 
 
-def _code_folders(*roots: str) -> set[str]:
+def code_folders(*roots: str) -> set[str]:
     # Servers load a site's first file in ways that leave it out of sys.modules.
-    files = []
-    frame = inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
-        files.append(frame.f_globals.get("__file__"))
+    files = [frame.f_globals.get("__file__") for frame in outwards(inspect.currentframe())]
     for module in list(sys.modules.values()):
         if type(module) is type(sys):
             files.append(module.__dict__.get("__file__"))

@@ -43,6 +43,8 @@ class CleanupResult:
     """Those of `arrived_lately` whose folder may only have been busy."""
     not_remembered: str = ""
     """Why the next sweep will be in the same doubt."""
+    kept_under: str = ""
+    """Another path to the folder, under which alone `keep` wanted a file."""
     is_final: bool = False
 
     def add_error(self, path: str, cause: str | None) -> None:
@@ -93,6 +95,8 @@ class CleanupResult:
             )
         if self.in_use:
             remarks.append(f"left {count(self.in_use, 'file')} in use for later")
+        if self.kept_under:
+            remarks.append(f"keep= kept files by their paths under {self.kept_under!r}")
         if certain := self.arrived_lately - self.in_doubt:
             remarks.append(
                 f"kept {count(certain, 'file')} that arrived lately with an old "

@@ -20,7 +20,7 @@ def is_out_of_room(error: OSError) -> bool:
 
 def why_no_room(trash: str, *, was_refused: bool, dry_run: bool) -> str:
     """Empty unless the disk is full, and the trash holds space or could not take a file."""
-    if not (was_refused or (_has_entries(trash) and _is_full(trash, dry_run))):
+    if not (was_refused or _is_full(trash, dry_run)):
         return ""
     held, causes = _bytes_in(trash), []
     if was_refused:
@@ -39,12 +39,6 @@ def why_no_room(trash: str, *, was_refused: bool, dry_run: bool) -> str:
         f"the disk or quota is full, and the trash {trash!r} {' and '.join(causes)}. "
         f"To make room, {way_out}"
     )
-
-
-def _has_entries(trash: str) -> bool:
-    with suppress(OSError):
-        return bool(os.listdir(trash))
-    return False
 
 
 def _is_full(trash: str, dry_run: bool) -> bool:

@@ -79,10 +79,9 @@ class Sweep:
             "stage": self._stage.value,
             "began": self._began,
             "result": asdict(self.result),
-            "trash": self._trash and asdict(self._trash.place),
+            "trash": self._trash and dict(vars(self._trash.place)),
             "place": self._walk.place() if self._walk else self._place,
             "size": self._survey.size,
-            "undecided": self._disposer.bytes_undecided,
             "after": None if self._after == FIRST else self._after,
         }
 
@@ -92,7 +91,6 @@ class Sweep:
             self._stage, self._began = Stage(state["stage"]), state["began"]
             vars(self.result).update(state["result"])
             self._place, self._survey.size = state["place"], state["size"]
-            self._disposer.bytes_undecided = state["undecided"]
             self._after = tuple(state["after"]) if state["after"] else FIRST
             if self._trash is not None:
                 self._trash.place = Place(**state["trash"])
@@ -213,8 +211,8 @@ class Sweep:
             self.result.no_fit = self._why_no_fit(max_size)
 
     def _needs_more(self, max_size: int) -> bool:
-        """A file for which `keep` raised may yet go, so no newer one is taken in its place."""
-        return self._survey.size - self._disposer.bytes_undecided > max_size
+        """A file that could not be taken may yet go, so no newer one is taken in its place."""
+        return self._survey.size - self.result.bytes_stuck > max_size
 
     def _measure(self) -> Iterator[None]:
         """Walk again, for today's size and the next oldest files.
@@ -241,7 +239,7 @@ class Sweep:
         if rules.dry_run:  # what it has taken is still there
             survey.size = self._survey.size
         elif self._after == FIRST:  # what the age rule could not take is in line again
-            self.result.bytes_stuck = self._disposer.bytes_undecided = 0
+            self.result.bytes_stuck = 0
         self._survey, self._deadline = survey, time.monotonic() + self._seconds
 
     def _measure_files(self, folder: Folder, survey: Survey) -> None:
@@ -282,24 +280,16 @@ class Sweep:
 
     def _why_no_fit(self, max_size: int) -> str:
         size = self._survey.size
+        stuck, causes = min(self.result.bytes_stuck, size), []
+        if stuck:
+            causes.append(f"{describe_size(stuck)} could not be taken")
         if self._needs_more(max_size):
-            causes = self._what_is_left()
-        else:
-            undecided = describe_size(min(self._disposer.bytes_undecided, size))
-            causes = [f"{undecided} is in files for which keep= raised"]
+            if young := min(self._survey.young, size - stuck):
+                age = describe_duration(self._rules.min_age)
+                causes.append(f"{describe_size(young)} is younger than min_age ({age})")
+            if protected := size - stuck - young:
+                causes.append(f"{describe_size(protected)} is protected by the rules")
         return (
             f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
             f"{describe_size(size)} left, {' and '.join(causes)}"
         )
-
-    def _what_is_left(self) -> list[str]:
-        size, young = self._survey.size, min(self._survey.young, self._survey.size)
-        stuck, causes = min(self.result.bytes_stuck, size - young), []
-        if stuck:
-            causes.append(f"{describe_size(stuck)} could not be taken")
-        if young:
-            age = describe_duration(self._rules.min_age)
-            causes.append(f"{describe_size(young)} is younger than min_age ({age})")
-        if protected := size - young - stuck:
-            causes.append(f"{describe_size(protected)} is protected by the rules")
-        return causes

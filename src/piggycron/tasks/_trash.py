@@ -14,8 +14,8 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from itertools import count
 from typing import Any, BinaryIO
 
@@ -37,19 +37,18 @@ class Spared(Enum):
     CHANGED = auto()
 
 
-@dataclass
 class Place:
     """How far the emptying has come."""
 
-    name: str = ""
-    offset: int = 0
-    is_needed: bool = False
-    """Whether this list still names a file that is to go later."""
+    def __init__(self, name: str = "", offset: int = 0, is_needed: bool = False) -> None:
+        self.name, self.offset = name, offset
+        self.is_needed = is_needed
+        """Whether this list still names a file that is to go later."""
 
 
 class Trash:
     def __init__(self, path: str, rules: Rules, task: str) -> None:
-        self._path = path
+        self.path = path
         owner = zlib.crc32(ascii((task, os.path.realpath(rules.root))).encode())
         self._prefix = f".piggycron-{owner:08x}-"
         self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
@@ -58,6 +57,14 @@ class Trash:
         self._day = ""
         self._list: BinaryIO | None = None
         self.place = Place()
+
+    @cached_property
+    def entries(self) -> list[str]:
+        """The names at its top, when the sweep first looked."""
+        try:
+            return os.listdir(self.path)
+        except FileNotFoundError:
+            return []
 
     def close(self) -> None:
         self._descent.close()
@@ -104,9 +111,9 @@ class Trash:
     def _open_list(self, day: str) -> BinaryIO:
         if self._list is None or day != self._day:
             self.close()
-            os.makedirs(self._path, mode=0o700, exist_ok=True)
+            os.makedirs(self.path, mode=0o700, exist_ok=True)
             name = f"{self._prefix}{day}-{self._cleanup}-{round(self._trash_for * 1000)}"
-            path = os.path.join(self._path, name)
+            path = os.path.join(self.path, name)
             self._day, self._list = day, open(path, "ab", buffering=0)  # noqa: SIM115
         return self._list
 
@@ -134,7 +141,7 @@ class Trash:
             for listing in self._all_lists()
             if not listing.string.startswith(self._prefix)
             and listing["day"] < _day_of(max(0, now - int(listing["milliseconds"]) / 1000 - _GRACE))
-            and os.path.isdir(os.path.join(self._path, listing["day"]))
+            and os.path.isdir(os.path.join(self.path, listing["day"]))
         )
         return min(days, default=None)
 
@@ -143,7 +150,7 @@ class Trash:
             cutoff = now - self._time_for(name)
             if name != self.place.name:
                 self.place = Place(name)
-            place, path = self.place, os.path.join(self._path, name)
+            place, path = self.place, os.path.join(self.path, name)
             with open(path, "rb") as file:
                 file.seek(place.offset)
                 for line in file:
@@ -168,11 +175,8 @@ class Trash:
         names = (listing.string for listing in self._all_lists())
         return sorted(n for n in names if n.startswith(self._prefix) and n >= self.place.name)
 
-    def _all_lists(self) -> list[re.Match[str]]:
-        try:
-            return list(filter(None, map(_LIST_NAME.fullmatch, os.listdir(self._path))))
-        except FileNotFoundError:
-            return []
+    def _all_lists(self) -> Iterator[re.Match[str]]:
+        return filter(None, map(_LIST_NAME.fullmatch, self.entries))
 
     def _delete(
         self, identity: object, names: list[str], cutoff: float, dry_run: bool
