@@ -6,7 +6,6 @@ One commit ends a lane's run and starts its next. Lanes that get there together 
 from __future__ import annotations
 
 import _thread
-from dataclasses import dataclass, field
 from typing import Any
 
 from .._model.rows import JobRow, RunRow
@@ -26,22 +25,21 @@ _GATHER_SECONDS = 0.001
 _IN_CASE_THE_FIRST_DIES = 0.1
 
 
-@dataclass(eq=False)
 class Lane:
-    store: Store
-    spec: TaskSpec
-    terms: Terms
-    number: int
-    locks: list[Lock]
-    ended: Ended | None = None
-    wants_job: bool = True
-    claim: Claim | None = None
-    runs: list[RunRow] = field(default_factory=list)
-    alerted: bool = False
-    is_sure: bool = False
-    """Whether we know that no run but ours is recorded as running under this lock."""
-    attempted: Claim | None = None
-    """A claim whose commit may have gone through, though it seemed to fail."""
+    def __init__(
+        self, store: Store, spec: TaskSpec, terms: Terms, number: int, locks: list[Lock]
+    ) -> None:
+        self.store, self.spec, self.terms = store, spec, terms
+        self.number, self.locks = number, locks
+        self.ended: Ended | None = None
+        self.wants_job = True
+        self.claim: Claim | None = None
+        self.runs: list[RunRow] = []
+        self.alerted = False
+        self.is_sure = False
+        """Whether we know that no run but ours is recorded as running under this lock."""
+        self.attempted: Claim | None = None
+        """A claim whose commit may have gone through, though it seemed to fail."""
 
     @property
     def is_lost(self) -> bool:

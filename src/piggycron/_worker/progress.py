@@ -55,7 +55,7 @@ class Progress:
         control = self._control
         call = control.awaiting.branches.name_call(call) if control.awaiting else call
         scope = control.scope
-        scope.calls[call] += 1
+        scope.calls[call] = scope.calls.get(call, 0) + 1
         return _digest(f"{scope.name} {scope.calls[call]} {call}")
 
     def loose_ends(self, outcome: Outcome) -> str | None:

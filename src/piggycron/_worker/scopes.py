@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from .._model.states import Outcome, Wait
@@ -40,7 +39,7 @@ class Scope:
         """Whether it is, or is a part of, a "skip" item."""
         self.cut_by: Stop | None = None
         """The stop that was raised in it, which left its work undone."""
-        self.calls: Counter[str] = Counter()
+        self.calls: dict[str, int] = {}
         self.branch: Any = None
         """The asyncio task that entered it."""
         self.callers: dict[str, Any] = {}

@@ -113,8 +113,12 @@ class Jobs(Rows):
 
     def ended_job_behind(self, task: str, count: int) -> EndedAt | None:
         """The one that ended before the latest `count` did."""
-        sql = f"SELECT ended_at, id {_ENDED} {_LATEST_FIRST} LIMIT 1 OFFSET ?"
-        return next(iter(self.execute(sql, (task, count))), None)
+        [(total,)] = self.execute(f"SELECT COUNT(*) {_ENDED}", (task,))
+        if total <= count:
+            return None
+        # From the old end, since the engine holds in memory all that it skips.
+        sql = f"SELECT ended_at, id {_ENDED} ORDER BY ended_at, id LIMIT 1 OFFSET ?"
+        return next(iter(self.execute(sql, (task, total - count - 1))), None)
 
     def large_ended_jobs(self, task: str, size: int, limit: int) -> list[tuple[EndedAt, int, int]]:
         """Latest first, each with the size of its arguments and of its result."""
