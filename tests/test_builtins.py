@@ -206,3 +206,13 @@ def test_ping_waits_past_interim_answers(interim):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=answer, daemon=True).start()
         assert ping(f"http://127.0.0.1:{server.getsockname()[1]}")() == "127.0.0.1 answered 200"
+
+
+def test_a_built_in_is_loaded_without_the_others():
+    code = """
+        import sys
+        from piggycron.tasks import delete_old_files
+        print([name for name in ("_backup", "_command", "_ping", "_sweep")
+               if f"piggycron.tasks.{name}" in sys.modules])
+    """
+    assert python(code).stdout == "[]\n"
