@@ -32,8 +32,10 @@ def test_an_excluded_name_is_kept_however_its_accents_are_written(tmp_path, glob
     assert [normalize("NFC", name) for name in files(root)] == ["Verträge/März.pdf"]
 
 
-@pytest.mark.parametrize(("exclude", "left"), [("current", []), ("v2", ["logo.png"])])
-def test_a_links_target_inside_the_folder_goes_by_its_own_name(tmp_path, exclude, left):
+@pytest.mark.parametrize(
+    ("exclude", "left"), [("current", ["logo.png"]), ("v2", ["logo.png"]), ("v3", [])]
+)
+def test_a_links_target_inside_the_folder_is_excluded_by_either_name(tmp_path, exclude, left):
     plant(tmp_path, "v2/logo.png")
     (tmp_path / "current").symlink_to("v2")
     by_date(tmp_path, exclude=exclude)()

@@ -4,7 +4,7 @@ import os
 import runpy
 
 import pytest
-from sweeping import by_date, files, plant
+from sweeping import NEVER, by_date, files, plant
 
 
 @pytest.fixture
@@ -73,3 +73,41 @@ def test_with_no_link_keep_is_asked_once_for_each_file(real):
     asked = []
     by_date(real, keep=asked.append)()
     assert sorted(asked) == [real / "tmp/orphan", real / "used"]
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"older_than": NEVER, "max_size": "10 B"}], ids=["age", "size"]
+)
+@pytest.mark.parametrize("exclude", ["current", "site/current/*", "site/*/deep", "*.pdf"])
+def test_exclude_keeps_what_it_matches_through_a_link(tmp_path, exclude, rules):
+    plant(tmp_path, "v2/deep/page", "v1/deep/page")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/current").symlink_to("../v2")
+    (tmp_path / "site/latest.pdf").symlink_to("current/deep/page")
+    by_date(tmp_path, exclude=exclude, **rules)()
+    assert files(tmp_path) == ["site/latest.pdf", "v2/deep/page"]
+
+
+def test_an_empty_folder_stays_if_an_excluded_link_leads_to_it(tmp_path):
+    for name in ("v1", "v2"):
+        (tmp_path / name).mkdir()
+        os.utime(tmp_path / name, (1e9, 1e9))
+    (tmp_path / "current").symlink_to("v2")
+    by_date(tmp_path, exclude="current")()
+    assert sorted(os.listdir(tmp_path)) == ["current", "v2"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize(("max_size", "taken", "size"), [(30, 0, 30), (20, 2, 20), (10, 3, 10)])
+def test_a_file_with_two_names_counts_once(tmp_path, max_size, taken, size, dry_run):
+    plant(tmp_path, "1", "2", "3")
+    os.link(tmp_path / "1", tmp_path / "again")
+    result = by_date(tmp_path, NEVER, max_size=f"{max_size} B", dry_run=dry_run)()
+    assert (result.deleted, result.size) == (taken, size)
+
+
+def test_no_name_goes_for_size_while_another_is_protected(tmp_path):
+    plant(tmp_path, "1", "2", "3")
+    os.link(tmp_path / "1", tmp_path / "1.pdf")
+    by_date(tmp_path, NEVER, max_size="20 B", exclude="*.pdf")()
+    assert files(tmp_path) == ["1", "1.pdf", "3"]

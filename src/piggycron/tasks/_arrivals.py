@@ -49,7 +49,7 @@ class Arrivals:
                 self._known[_ENTRY.unpack(entry)[2]] = entry
 
     def of(self, path: str, folder: os.stat_result, parent: os.stat_result) -> Arrival:
-        key = (zlib.crc32(os.fsencode(path)) << 32 ^ folder.st_ino) % 2**64
+        key = (zlib.crc32(path.encode(errors="surrogatepass")) << 32 ^ folder.st_ino) % 2**64
         if entry := self._seen.get(key) or self._known.get(key):
             arrival = Arrival(*_ENTRY.unpack(entry)[4:])
             if (moved_at := _moved_at(folder, parent)) > arrival.latest:

@@ -13,6 +13,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from .._model.durations import describe_duration
+from ._aliases import Aliases
 from ._arrivals import Arrivals
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
@@ -55,6 +56,7 @@ class Sweep:
         self._stage = Stage.TRASH
         self._place: list[Any] = []
         self._walk: Walk | None = None
+        self._aliases: Aliases | None = None
         self._survey = Survey(rules, self._now, FIRST)
         self._after = FIRST
         """The last file that was considered for the sake of the size."""
@@ -117,6 +119,14 @@ class Sweep:
         self._disposer.check_room()
         self.result.is_final = True
 
+    def _is_excluded_by_link(self, names: tuple[str, ...]) -> bool:
+        if self._rules.excluded is None:
+            return False
+        if self._aliases is None:
+            self._aliases = Aliases(self._rules, self._rules.excluded)
+            self._deadline = time.monotonic() + self._seconds  # or a short run might do only that
+        return self._aliases.protect(names)
+
     # The age rule
 
     def _expire_all(self) -> Iterator[None]:
@@ -136,12 +146,11 @@ class Sweep:
 
     def _expire_files(self, folder: Folder) -> None:
         """Nearly all of a sweep's time is spent in this loop."""
-        rules, pending, anchor = self._rules, folder.files, folder.directory.anchor
+        rules, pending, anchor = self._rules, iter(folder.files), folder.directory.anchor
         cutoff, is_capped = self._cutoff, rules.max_size is not None
         spares_by_name = not is_capped and (rules.wanted or rules.excluded)
         names, files = [], []
-        while pending:
-            name = pending.pop()
+        for name in pending:
             if spares_by_name and rules.protects_file(folder.names, name):
                 continue
             try:
@@ -157,6 +166,7 @@ class Sweep:
             elif is_capped:
                 names.append(name)
                 files.append(facts)
+        folder.files = list(pending)
         if names:
             self._survey.add(folder, names, files)
 
@@ -164,7 +174,7 @@ class Sweep:
         if not stat.S_ISREG(facts.st_mode):
             return
         if folder.is_protected or self._rules.protects_file(folder.names, name):
-            self._survey.size += facts.st_size
+            self._survey.add_kept(facts)
         elif not self._is_expired(folder, date := self._disposer.date(facts)):
             self.result.arrived_lately += 1
             self.result.in_doubt += max(date, folder.arrival.earliest) < self._cutoff
@@ -173,12 +183,14 @@ class Sweep:
         elif self._take_expired(folder, name, facts):
             folder.gone += 1
         else:
-            self._survey.size += facts.st_size
+            self._survey.add_kept(facts)
 
     def _take_expired(self, folder: Folder, name: str, facts: os.stat_result) -> bool:
+        if self._is_excluded_by_link(names := (*folder.names, name)):
+            return False
         if self._arrivals is not None and not folder.gone:
             self._arrivals.save_early()
-        return self._disposer.take(folder.directory, (*folder.names, name), facts)
+        return self._disposer.take(folder.directory, names, facts)
 
     def _is_expired(self, folder: Folder, date: float) -> bool:
         return date < self._cutoff and folder.arrival.latest < self._cutoff
@@ -187,7 +199,8 @@ class Sweep:
         if folder.seen != folder.gone or folder.is_protected:
             return
         # With patterns, a folder that was empty already is none of this sweep's business.
-        if self._is_expired(folder, folder.date) and (folder.gone or not self._rules.wanted):
+        is_due = self._is_expired(folder, folder.date) and (folder.gone or not self._rules.wanted)
+        if is_due and not self._is_excluded_by_link(folder.names):
             self._disposer.remove_folder(folder, parent)
 
     # The size rule
@@ -237,15 +250,14 @@ class Sweep:
         if is_noted:
             memory.remember("measuring", None)
         if rules.dry_run:  # what it has taken is still there
-            survey.size = self._survey.size
+            survey.size, survey.hard_links = self._survey.size, self._survey.hard_links
         elif self._after == FIRST:  # what the age rule could not take is in line again
             self.result.bytes_stuck = 0
         self._survey, self._deadline = survey, time.monotonic() + self._seconds
 
     def _measure_files(self, folder: Folder, survey: Survey) -> None:
         rules, names, files = self._rules, [], []
-        while folder.files:
-            name = folder.files.pop()
+        for name in folder.files:
             try:
                 facts = folder.directory.lstat(name)
             except OSError:  # the age rule has reported it
@@ -253,13 +265,18 @@ class Sweep:
             if not (rules.dry_run and self._is_expired(folder, rules.date(facts))):
                 names.append(name)
                 files.append(facts)
+        folder.files = []
         survey.add(folder, names, files)
 
     def _take_for_size(self, descent: Descent, candidate: Candidate) -> int:
         """Returns by how much the folder has shrunk."""
         date, path, size = candidate
-        rules, names = self._rules, path.split("/")
-        if not size or rules.protects_file(names[:-1], names[-1]):
+        rules, names = self._rules, tuple(path.split("/"))
+        if (
+            not size
+            or rules.protects_file(names[:-1], names[-1])
+            or self._is_excluded_by_link(names)
+        ):
             return 0
         try:
             directory = descent.to(names[:-1])
@@ -273,10 +290,14 @@ class Sweep:
         is_newer = self._disposer.date(facts) > date
         if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
+        hard_links = self._survey.hard_links
+        if hard_links.is_pinned(facts):
+            return 0
         if not self._disposer.take(directory, names, facts):
+            hard_links.pin(facts)
             return 0
         self.result.taken_for_size += 1
-        return size
+        return hard_links.remove(facts)
 
     def _why_no_fit(self, max_size: int) -> str:
         size = self._survey.size

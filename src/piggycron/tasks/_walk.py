@@ -32,17 +32,19 @@ class Folder:
         self.files: list[str] = []
         self.subfolders: list[str] = []
         """Like `files`, those that have been listed and not yet dealt with."""
+        self.links: list[str] = []
         self.is_listed = False
         self._entries = directory.scan()
 
     def list_more(self) -> None:
         batch = list(islice(self._entries, _BATCH))
-        batch.reverse()  # they are taken from the end, and the listing's order is the fastest
         self.seen += len(batch)
         self.is_listed = len(batch) < _BATCH
         self.files = [entry.name for entry in batch if entry.is_file(follow_symlinks=False)]
         if len(self.files) < len(batch):
+            batch.reverse()  # these are taken from the end, and the listing's order is the fastest
             self.subfolders = [entry.name for entry in batch if entry.is_dir(follow_symlinks=False)]
+            self.links = [entry.name for entry in batch if entry.is_symlink()]
             self.facts = self.directory.stat()  # one of them may have been moved in just now
 
     def skip(self, count: int) -> None:
