@@ -1,5 +1,7 @@
 import itertools
+import json
 import os
+import pickle
 import random
 import shutil
 import sys
@@ -351,3 +353,24 @@ def test_a_sweep_leaves_no_descriptor_open(uploads, tmp_path):
     before = len(os.listdir("/dev/fd"))
     sweep(uploads, trash=tmp_path / "trash", trash_for="1ms", max_size="1 kB")
     assert len(os.listdir("/dev/fd")) == before
+
+
+def test_a_result_can_be_compared_shown_pickled_and_printed_as_json(uploads):
+    make(uploads, "file")
+    result = sweep(uploads, dry_run=True)
+    assert pickle.loads(pickle.dumps(result)) == result == sweep(uploads, dry_run=True)
+    assert repr(result).startswith("CleanupResult(dry_run=True, deleted=1, bytes_freed=5,")
+    options = ["--older-than", "1d", "--age-from", "modified", "--dry-run", "--json"]
+    code = "import runpy; runpy.run_module('piggycron', run_name='__main__')"
+    done = python(code, "cleanup", uploads, *options)
+    assert json.loads(done.stdout) == vars(result)
+
+
+def test_a_sweep_imports_no_dataclasses(uploads):
+    code = """
+        import sys
+        from piggycron.tasks import delete_old_files
+        delete_old_files(sys.argv[1], older_than="1d")()
+        print("dataclasses" in sys.modules)
+    """
+    assert python(code, uploads).stdout == "False\n"

@@ -69,7 +69,7 @@ def cleanup(directory: str, pattern: tuple[str, ...], as_json: bool, **options: 
     if progress:
         click.echo("\r\x1b[K", nl=False, err=True)
     if as_json:
-        terminal.echo_json(result)
+        terminal.echo_json(vars(result))
     else:
         text = str(result).replace('age_from="modified"', "--age-from modified")
         click.echo(text.replace("known for older_than", "known for --older-than"))

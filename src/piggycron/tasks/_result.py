@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
 from .._model.text import count
 from ._sizes import describe_size
@@ -10,9 +11,10 @@ from ._sizes import describe_size
 _SHOWN_ERRORS = 5
 
 
-@dataclass
-class CleanupResult:
-    dry_run: bool
+class CleanupResult(SimpleNamespace):
+    """Not a dataclass, whose import would cost memory in every worker that sweeps."""
+
+    dry_run: bool = False
     deleted: int = 0
     """Gone for good. With a trash, these are the files that were emptied from it."""
     bytes_freed: int = 0
@@ -20,7 +22,7 @@ class CleanupResult:
     examined: int = 0
     arrived_lately: int = 0
     errors: int = 0
-    first_errors: list[str] = field(default_factory=list)
+    first_errors: list[str]
     note: str = ""
     trashed: int = 0
     bytes_trashed: int = 0
@@ -46,6 +48,10 @@ class CleanupResult:
     kept_under: str = ""
     """Another path to the folder, under which alone `keep` wanted a file."""
     is_final: bool = False
+
+    def __init__(self, **values: Any) -> None:
+        defaults = {name: getattr(self, name, None) for name in CleanupResult.__annotations__}
+        super().__init__(**defaults | {"first_errors": []} | values)
 
     def add_error(self, path: str, cause: str | None) -> None:
         self.errors += 1

@@ -8,7 +8,6 @@ import stat
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +42,7 @@ class Sweep:
         self._rules, self._memory = rules, memory
         self._now = self._began = time.time()
         self._cutoff = self._now - rules.older_than
-        self.result = CleanupResult(rules.dry_run, max_size=rules.max_size)
+        self.result = CleanupResult(dry_run=rules.dry_run, max_size=rules.max_size)
         self._trash = self._arrivals = None
         if rules.trash is not None:
             self._trash = Trash(rules.trash, rules, memory.task)
@@ -80,7 +79,7 @@ class Sweep:
         return {
             "stage": self._stage.value,
             "began": self._began,
-            "result": asdict(self.result),
+            "result": vars(self.result) | {"first_errors": list(self.result.first_errors)},
             "trash": self._trash and dict(vars(self._trash.place)),
             "place": self._walk.place() if self._walk else self._place,
             "size": self._survey.size,
