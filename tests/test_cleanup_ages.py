@@ -333,3 +333,23 @@ def test_in_the_sandbox_neither_the_folder_nor_the_trash_is_touched(uploads, tmp
     with sandbox(scheduler) as box:
         assert box.advance("1h")[0].outcome == "ok"
     assert files(tmp_path) == ["uploads/old"]
+
+
+def test_no_newer_file_goes_for_size_in_place_of_one_whose_folder_is_in_doubt(
+    uploads, tmp_path, monkeypatch
+):
+    def write(name):
+        (uploads / name).parent.mkdir(exist_ok=True)
+        (uploads / name).write_bytes(bytes(1000))
+        return moment()
+
+    def sweep_an_hour_after(instant):
+        monkeypatch.setattr("piggycron.tasks._sweep.time", Clock(instant + 3600))
+        return run_once(tmp_path / "s", delete_old_files(uploads, older_than="1d", max_size="3kB"))
+
+    *_, before = map(write, ["busy/oldest", "newer"])
+    *_, after = map(write, ["busy/young", "young"])
+    assert "may have been moved in" in sweep_an_hour_after(before).detail
+    assert len(files(uploads)) == 4
+    assert sweep_an_hour_after(after).outcome == "ok"
+    assert files(uploads) == ["busy/young", "newer", "young"]

@@ -18,6 +18,8 @@ class Survey:
         self.size = self.young = 0
         self.oldest = Oldest(after)
         self.hard_links = HardLinks()
+        self.doubtful: set[str] = set()
+        """Folders that may have just been moved in. Their files keep a place in line, and stay."""
 
     def add_kept(self, facts: os.stat_result) -> None:
         if self._rules.max_size is not None:
@@ -33,9 +35,11 @@ class Survey:
             self._count_links_once(folder, names, files)
         if folder.is_protected or not files:
             return
-        if folder.arrival.latest >= newest:
+        if folder.arrival.earliest >= newest:
             self.young += sum(sizes)
             return
+        if folder.arrival.latest >= newest:
+            self.doubtful.add(prefix)
         dates = rules.dates(files)
         if max(dates) >= newest or rules.wanted or rules.excluded:
             free = [not rules.protects_file(folder.names, name) for name in names]
@@ -51,7 +55,7 @@ class Survey:
     def _count_links_once(
         self, folder: Folder, names: list[str], files: list[os.stat_result]
     ) -> None:
-        all_stay = folder.is_protected or folder.arrival.latest >= self._newest
+        all_stay = folder.is_protected or folder.arrival.earliest >= self._newest
         for name, facts in zip(names, files, strict=True):
             self.size += self.hard_links.add(facts) - facts.st_size
             if all_stay or self._rules.protects_file(folder.names, name):

@@ -277,6 +277,9 @@ class Sweep:
             or self._is_excluded_by_link(names)
         ):
             return 0
+        if path.removesuffix(names[-1]) in self._survey.doubtful:
+            self.result.bytes_stuck += size
+            return 0
         try:
             directory = descent.to(names[:-1])
             facts = directory.lstat(names[-1])
@@ -302,7 +305,9 @@ class Sweep:
         size = self._survey.size
         stuck, causes = min(self.result.bytes_stuck, size), []
         if stuck:
+            why = ", perhaps as a folder that may have been moved in waits for min_age"
             causes.append(f"{describe_size(stuck)} could not be taken")
+            causes[0] += why if self._survey.doubtful else ""
         if self._needs_more(max_size):
             if young := min(self._survey.young, size - stuck):
                 age = describe_duration(self._rules.min_age)
