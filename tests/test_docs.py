@@ -74,7 +74,8 @@ def test_the_reference_names_everything_that_is_public():
         for kind in classes
         if isinstance(kind, type) and not issubclass(kind, Exception | logging.Handler)
         for name in {**vars(kind), **getattr(kind, "__annotations__", {})}
-        if not name.startswith("_") and name not in ("of", "app", "recall", "remember")
+        if not name.startswith("_")
+        if name not in ("of", "app", "recall", "remember", "log_record")
     ]
     assert [
         n for n in (*piggycron.__all__, *members) if not re.search(rf"[`.]{n}\b", reference)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextvars import Context
 from typing import Any
 
-from .current import active_run
+from .scopes import inherited_run
 
 OUR_TASK = "piggycron"
 """The name of the asyncio tasks that carry a run."""
@@ -52,7 +52,7 @@ def wait_for_thread(call: Context) -> None:
 
 
 def _contexts_in(holder: object) -> Iterator[Context]:
-    run = active_run.get()
+    run = inherited_run.get()
     for held in gc.get_referents(holder):
-        if isinstance(held, Context) and held.get(active_run) is run:
+        if isinstance(held, Context) and held.get(inherited_run) is run:
             yield held
