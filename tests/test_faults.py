@@ -7,10 +7,11 @@ import sqlite3
 import stat
 import subprocess
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import pytest
-from support import errors, health, hello, outcomes, poke, python, require, settle, visit, wait_for
+from disks import fill, small_disk
+from support import errors, health, hello, outcomes, poke, python, settle, visit, wait_for
 
 from piggycron import Scheduler, SchedulerMiddleware, StoreError, current_run
 from piggycron._doctor import examine
@@ -145,26 +146,9 @@ def test_a_store_of_format_1_opens_whole(tmp_path, request):
     assert sent == ["b", "c"]
 
 
-def fill(folder):
-    for size in (1 << 16, 1):
-        with suppress(OSError), open(folder / f"filler{size}", "wb", buffering=0) as file:
-            while file.write(bytes(size)):
-                pass
-    with suppress(OSError):  # and the inodes
-        for number in range(10_000):
-            (folder / f"empty{number}").touch()
-
-
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
 def test_a_full_disk_does_not_stop_the_cleanup_that_frees_it(tmp_path, mount, kind, caplog):
-    disk = tmp_path / "disk"
-    if kind == "tmpfs":
-        mount(disk, "-t", "tmpfs", "-o", "size=3m,nr_inodes=100", "tmpfs")
-    else:
-        require(os.geteuid() == 0 and shutil.which("mkfs.ext4"), "root and mkfs.ext4")
-        subprocess.run(["mkfs.ext4", "-qm0", "-N99", tmp_path / "image", "6M"], check=True)
-        mount(disk, "-o", "loop", tmp_path / "image")
-    (disk / "uploads").mkdir()
+    disk = small_disk(tmp_path, mount, kind)
     scheduler = Scheduler(disk / "store")
     cleanup = scheduler.add(delete_old_files(disk / "uploads", older_than="1ms"))
     noisy = scheduler.add(lambda: int("x" * 150 + "\n" * 3000), name="noisy", every="1ms")

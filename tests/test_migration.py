@@ -2,14 +2,18 @@
 
 import os
 import random
+import shutil
+import sqlite3
 import subprocess
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from disks import fill, small_disk
 from support import ROOT, lines, outcomes, python, require, running_python, wait_for
 
-from piggycron import Scheduler
+from piggycron import Scheduler, StoreError
 
 RELEASED = "8440f10"
 
@@ -58,6 +62,13 @@ def declare(store, folder):
                 mailing.pause()
         addresses = current_run().step("load", lambda: note("load") or list("abcd"))
         current_run().each(addresses, send, in_doubt="skip")
+
+    @scheduler.task
+    def held(n):
+        current_run().step("first", lambda: note(f"held {n}"))
+        while not (folder / "go").exists():
+            current_run().checkpoint()
+            time.sleep(0.01)
 
     @scheduler.task
     def killed():
@@ -269,3 +280,289 @@ def test_an_old_workers_cancel_and_pause_count_while_it_can_still_use_the_store(
         assert (waiting.status().waiting_jobs, waiting.status().paused) == (1, True)
         waiting.resume()
         assert not waiting.status().paused
+
+
+@pytest.fixture
+def deploying(old_version, store, tmp_path):
+    """Our scheduler, and a way to run the old version's code, while its worker is in a run."""
+
+    def as_old(code):
+        code = f"{SITE}scheduler = declare(*sys.argv[1:])\ntasks = scheduler.tasks\n{code}"
+        done = python(code, store, tmp_path, env=old_version)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    as_old("tasks['failed'].schedule(key='old'); tasks['waiting'].pause()")
+    scheduler = new_site(store, tmp_path)
+    with old_worker_in_a_run(old_version, store, tmp_path, "plain") as worker:
+        scheduler.status()
+
+        def finish():
+            (tmp_path / "release").touch()
+            assert worker.wait(60) == 0
+
+        yield scheduler, as_old, finish
+    scheduler.stop()
+
+
+BY_HAND = """
+from piggycron._cli import _run_by_hand
+_run_by_hand(scheduler, tasks[{!r}], bool)
+"""
+
+
+def test_the_old_versions_pauses_and_resumes_take_effect(deploying):
+    scheduler, as_old, finish = deploying
+
+    def paused():
+        return {status.name for status in scheduler.status() if status.paused}
+
+    assert paused() == {"waiting", "mailing"}
+    scheduler.tasks["hourly"].pause()
+    scheduler.add(print, name="only ours").pause()
+    as_old("for name in ('waiting', 'hourly', 'only ours'): scheduler._find(name).resume()")
+    assert paused() == {"mailing"}
+    as_old("scheduler.pause()")
+    assert paused() == set(scheduler.tasks)
+    as_old("scheduler.resume(); assert scheduler.run_due() == []")
+    assert paused() == {"mailing"}
+    as_old("tasks['mailing'].resume(); tasks['yearly'].pause()")
+    finish()
+    assert paused() == {"yearly"}
+
+
+def test_the_old_versions_orders_reach_the_jobs_of_both_versions(deploying, tmp_path):
+    scheduler, as_old, finish = deploying
+    failed, waiting = scheduler.tasks["failed"], scheduler.tasks["waiting"]
+    failed.schedule(key="new")
+    failed.schedule(key="dropped")
+    scheduler.run_due()
+    for key in ("cancelled", "replaced", "kept"):
+        waiting.schedule(key=key, kwargs={"n": key})
+    answers = as_old("""
+print(*map(tasks["failed"].retry, ["old", "new", "unknown"]), tasks["failed"].cancel("dropped"))
+print(tasks["waiting"].cancel("cancelled"), tasks["waiting"].retry("kept"))
+tasks["waiting"].schedule(key="replaced", kwargs={"n": "replacement"})
+tasks["waiting"].resume()
+""")
+    assert answers == ["True", "True", "False", "True", "True", "False"]
+    assert (failed.status().waiting_jobs, failed.status().failed_jobs) == (2, 0)
+    before = lines(tmp_path / "done")
+    (tmp_path / "mended").touch()
+    finish()
+    scheduler.run_due()
+    assert sorted(lines(tmp_path / "done")[len(before) :]) == ["chained", "kept", "replacement"]
+    assert [failed.job(key).state for key in ("old", "new")] == ["done", "done"]
+    assert (failed.status().failed_jobs, waiting.status().waiting_jobs) == (0, 0)
+
+
+@pytest.mark.parametrize("order", ["tasks['mailing']._request_run()", BY_HAND.format("mailing")])
+def test_the_old_versions_run_now_takes_up_a_half_done_job(deploying, tmp_path, order):
+    scheduler, as_old, finish = deploying
+    before = lines(tmp_path / "done")
+    as_old(order)
+    scheduler.run_due()
+    finish()
+    scheduler.run_due()
+    assert lines(tmp_path / "done")[len(before) :] == ["c", "d"]
+    assert outcomes(scheduler.tasks["mailing"]) == ["stopped", "ok"]
+    assert scheduler.tasks["mailing"].status().next_due > datetime.now(UTC) + timedelta(hours=23)
+
+
+def test_a_run_that_the_old_command_line_starts_later_is_waited_for(
+    deploying, old_version, store, tmp_path
+):
+    scheduler, as_old, finish = deploying
+    as_old(BY_HAND.format("hourly"))
+    scheduler.tasks["hourly"].schedule()
+    scheduler.run_due()
+    code = f"""{SITE}
+scheduler = declare(*sys.argv[1:])
+tasks = scheduler.tasks
+tasks["hourly"]._spec = tasks["hourly"]._spec._replace(func=lambda: print(flush=True) or input())
+{BY_HAND.format("hourly")}"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with running_python(code, store, tmp_path, env=old_version, **pipes) as by_hand:
+        by_hand.stdout.readline()
+        finish()
+        assert scheduler.tasks["hourly"].status().running
+        by_hand.communicate(b"\n", timeout=60)
+        assert by_hand.returncode == 0
+    scheduler.run_due()
+    assert outcomes(scheduler.tasks["hourly"]) == ["ok"] * 4
+    assert lines(tmp_path / "done").count("hourly") == 3
+
+
+@pytest.mark.parametrize(
+    ("order", "history", "work"),
+    [
+        ("cancel('k')", ["cancelled"], ["held 1"]),
+        ("schedule(key='k', kwargs={'n': 2})", ["stopped", "ok", "ok"], ["held 1", "held 2"]),
+    ],
+)
+def test_the_old_versions_orders_reach_a_job_that_we_are_running(
+    deploying, tmp_path, order, history, work
+):
+    scheduler, as_old, _ = deploying
+    held = scheduler.tasks["held"]
+    held.schedule(key="k", kwargs={"n": 1})
+    scheduler.poke()
+    wait_for(lambda: "held 1" in lines(tmp_path / "done"))
+    as_old(f"tasks['held'].{order}; tasks['held'].pause()")
+    wait_for(lambda: outcomes(held))
+    (tmp_path / "go").touch()
+    as_old("tasks['held'].resume()")
+    wait_for(lambda: scheduler.run_due() is None or outcomes(held) == history)
+    assert [line for line in lines(tmp_path / "done") if "held" in line] == work
+
+
+def test_a_job_that_the_old_version_cancels_is_not_retried_when_its_worker_is_killed(
+    old_version, store, tmp_path
+):
+    scheduler = new_site(store, tmp_path)
+    slow = scheduler.tasks["slow"]
+    with old_worker_in_a_run(old_version, store, tmp_path, "plain") as old:
+        assert slow.status().running
+        code = SITE + "declare(*sys.argv[1:]).tasks['slow'].cancel('k')"
+        assert python(code, store, tmp_path, env=old_version).returncode == 0
+        old.kill()
+    (tmp_path / "release").touch()
+    wait_for(lambda: scheduler.run_due() is None or slow.job("k").state == "cancelled")
+    assert outcomes(slow) == ["interrupted"]
+
+
+FULL_SITE = """
+import os, sys
+from piggycron import Scheduler, StoreError
+from piggycron.tasks import delete_old_files
+
+def declare(disk):
+    scheduler = Scheduler(f"{disk}/store")
+    scheduler.add(delete_old_files(f"{disk}/uploads", older_than="1ms"), name="cleanup", every="1h")
+    scheduler.add(lambda: int("x" * 150), name="noisy")
+    scheduler.add(lambda text: None, name="mail")
+    scheduler.add(lambda: os.kill(os.getpid(), 9), name="killed")
+    for number in range(10):
+        scheduler.add(lambda: "done", name=f"task {number}")
+    return scheduler
+"""
+FULL_LIFE = """
+import logging
+logging.disable()
+scheduler = declare(sys.argv[1])
+tasks, jobs = scheduler.tasks, int(sys.argv[2])
+scheduler.run_due()
+for name, task in tasks.items():
+    for _ in range(100 * name.startswith(("task", "noisy"))):
+        task.schedule(key="k")
+        scheduler.run_due()
+for number in range(jobs):
+    tasks["mail"].schedule(after="1d", key=f"job {number}", kwargs={"text": "x" * 50})
+print(flush=True)
+input()
+try:  # the disk is full by now, and the site uses up all that format 1 lets it
+    while True:
+        tasks["mail"].schedule(after="1d", key=f"job {jobs}", kwargs={"text": "x" * 2000})
+        jobs += 1
+except StoreError:
+    print(jobs, len(scheduler.history(5000)), flush=True)
+tasks["killed"]._request_run()
+scheduler.run_due()
+"""
+
+
+def at_its_quota(old_version, disk, jobs):
+    """Our scheduler on the old version's store, and how many jobs and runs that has."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": old_version}
+    with running_python(FULL_SITE + FULL_LIFE, disk, jobs, **pipes) as old:
+        old.stdout.readline()
+        fill(disk / "uploads")
+        jobs, runs = map(int, old.communicate(b"\n", timeout=60)[0].split())
+        assert old.returncode == -9
+    names = {}
+    exec(FULL_SITE, names)
+    return names["declare"](disk), jobs, runs
+
+
+def format_of(disk):
+    with closing(sqlite3.connect(disk / "store/piggycron.sqlite3")) as db:
+        return db.execute("SELECT version FROM piggycron_site").fetchone()[0]
+
+
+def assert_cleans_up_and_is_whole(scheduler, disk, jobs, runs):
+    scheduler.dispatcher.site.store.clock = lambda: time.time() + 3700
+    assert [(run.task, run.outcome) for run in scheduler.run_due()] == [("cleanup", "ok")]
+    assert os.listdir(disk / "uploads") == []
+    mail = scheduler.tasks["mail"]
+    assert mail.status().waiting_jobs == len(mail.jobs(limit=10_000)) == jobs
+    assert mail.job("job 7").kwargs == {"text": "x" * 50}
+    assert outcomes(scheduler.tasks["killed"]) == ["interrupted"]
+    assert len([run for run in scheduler.history(5000) if run.task != "cleanup"]) == runs
+    assert format_of(disk) == 2
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+def test_an_ordinary_store_migrates_on_a_full_disk(old_version, tmp_path, mount, kind):
+    disk = small_disk(tmp_path, mount, kind)
+    scheduler, jobs, runs = at_its_quota(old_version, disk, 50)
+    assert scheduler.tasks["mail"].status().waiting_jobs == jobs
+    assert format_of(disk) == 2
+    assert_cleans_up_and_is_whole(scheduler, disk, jobs, runs)
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+def test_the_cleanup_runs_while_a_large_store_waits_for_room_to_migrate(
+    old_version, tmp_path, mount, kind
+):
+    disk = small_disk(tmp_path, mount, kind)
+    scheduler, jobs, runs = at_its_quota(old_version, disk, 3000)
+    for ask in (scheduler.status, lambda: scheduler.tasks["mail"].cancel("job 999")):
+        with pytest.raises(StoreError, match="too full to finish its upgrade"):
+            ask()
+    refused = python(FULL_SITE + "declare(sys.argv[1]).pause()", disk, env=old_version)
+    assert "from a newer piggycron" in refused.stderr
+    assert_cleans_up_and_is_whole(scheduler, disk, jobs, runs)
+
+
+def test_the_cleanup_runs_though_the_site_takes_all_room_that_the_migration_frees(
+    old_version, tmp_path, mount, monkeypatch
+):
+    disk, truncate = small_disk(tmp_path, mount, "tmpfs"), os.truncate
+    scheduler, jobs, runs = at_its_quota(old_version, disk, 50)
+
+    def truncate_and_fill(path, size):
+        truncate(path, size)
+        with suppress(OSError), open(disk / "uploads/filler1", "ab", buffering=0) as file:
+            while file.write(bytes(512)):
+                pass
+
+    monkeypatch.setattr("os.truncate", truncate_and_fill)
+    assert_cleans_up_and_is_whole(scheduler, disk, jobs, runs)
+
+
+def test_a_migration_on_a_full_disk_survives_a_kill_at_any_point(old_version, tmp_path, mount):
+    disk, statements = small_disk(tmp_path, mount, "tmpfs"), 0
+    scheduler, jobs, runs = at_its_quota(old_version, disk, 50)
+    code = FULL_SITE + KILLED_MIGRATION.replace("*sys.argv[1:3]", "sys.argv[1]")
+    while (done := python(code, disk, "", statements)).returncode:
+        assert done.returncode == -9, done.stderr
+        statements += 23
+    assert_cleans_up_and_is_whole(scheduler, disk, jobs, runs)
+
+
+def test_a_full_disk_does_not_cost_an_old_worker_its_run(old_version, tmp_path, mount):
+    disk = small_disk(tmp_path, mount, "tmpfs")
+    store = disk / "store"
+    code = "for n in range(3000): waiting.schedule(after='1d', kwargs={'n': n})"
+    code = f"{SITE}waiting = declare(*sys.argv[1:]).tasks['waiting']\n{code}"
+    python(code, store, tmp_path, env=old_version)
+    scheduler = new_site(store, tmp_path)
+    with old_worker_in_a_run(old_version, store, tmp_path, "plain") as old:
+        fill(disk / "uploads")
+        with pytest.raises(StoreError, match="too full to finish its upgrade"):
+            scheduler.run_due()
+        shutil.rmtree(disk / "uploads")
+        (tmp_path / "release").touch()
+        assert old.wait(60) == 0
+    assert outcomes(scheduler.tasks["slow"]) == ["ok"]
+    assert scheduler.tasks["waiting"].status().waiting_jobs >= 3000

@@ -31,6 +31,8 @@ class Room(IntEnum):
     AMPLE = 40
     """For a check: if this much can be kept, the next job can be stored too."""
     PLENTY = 32
+    TO_RUN = 16
+    """What a migration leaves, so that a cleanup can start and then save its steps."""
     SOME = 8
     NONE = 0
 
@@ -103,6 +105,12 @@ class Connection(ABC):
 
     def prepare_lock(self, name: str) -> None:  # noqa: B027
         """Make now whatever the lock needs, in case the disk is full later."""
+
+    def keep_room(self, room: Room) -> None:  # noqa: B027
+        """Have this write transaction fail, unless it leaves so much of the reserve."""
+
+    def favour_rows(self, access: Access) -> None:  # noqa: B027
+        """On a full disk, give rows the part of the reserve that only large commits need."""
 
     def can_shrink(self) -> bool:
         return False

@@ -12,7 +12,7 @@ import sqlite3
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, ClassVar
 
 from .._system.locks import FileLock, ForkGuard, signer
@@ -31,6 +31,9 @@ from .folder import DATABASE_FILE, add_guards, lock_path, make_file, make_folder
 _PAGE = 4096
 _RESERVE_PAGES = 64
 _RESERVE = _RESERVE_PAGES * _PAGE
+_LEAST_JOURNAL = 40 * _PAGE
+_SLACK_PAGES = 2
+"""For what the file system and SQLite add to a row's own size."""
 _LONGEST_COURTESY = 0.02
 """How long background work lets others go first."""
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -45,6 +48,15 @@ _ERRORS = {
 _guard = ForkGuard()
 
 
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+
+
 class SQLite(Connection):
     types: ClassVar = {"word": "TEXT", "key": "TEXT", "text": "TEXT", "time": "REAL"}
     table_options = "WITHOUT ROWID"
@@ -54,6 +66,7 @@ class SQLite(Connection):
         self._path = os.path.join(folder, DATABASE_FILE)
         self._turn_path = f"{self._path}-turn"
         self._queue_path = f"{self._path}-queue"
+        self._journal_path = f"{self._path}-journal"
         self._durable = durable
         self._db: Any = None
         self._opened_as: tuple[int, int | None] | None = None  # the process and the inode
@@ -64,7 +77,7 @@ class SQLite(Connection):
         with self._turn(access, "BEGIN EXCLUSIVE" if access.write else "BEGIN"):
             yield
             if access.write and access.room:
-                self._keep_reserve(access.room)
+                self.keep_room(access.room)
             self.execute("COMMIT")
 
     def changing_tables(self, access: Access) -> AbstractContextManager[None]:
@@ -105,8 +118,7 @@ class SQLite(Connection):
                 waited = time.monotonic() - began
                 # Whoever holds the queue's lock goes next, or a busy worker would keep the turn.
                 polite = access.background and waited < _LONGEST_COURTESY
-                if not (polite and self._is_queued()) and (lock := self._lock(self._turn_path)):
-                    lock.sign()
+                if not (polite and self._is_queued()) and (lock := self._lock_turn()):
                     return lock
                 if waited > access.patience:
                     raise self.failure(
@@ -114,7 +126,8 @@ class SQLite(Connection):
                         f"{access.patience:g} s. If that process is frozen, restart the site",
                         Busy,
                     )
-                queued = queued or (None if polite else self._lock(self._queue_path))
+                with _unless_full():
+                    queued = queued or (None if polite else self._lock(self._queue_path))
                 time.sleep(min(0.01, (0.0005 if polite else 0.00002) + waited / 20))
         except OSError as error:
             raise self.failure(f"cannot lock it, so nothing runs: {error}") from None
@@ -123,9 +136,35 @@ class SQLite(Connection):
                 queued.release()
 
     def _is_queued(self) -> bool:
-        if lock := self._lock(self._queue_path):
-            lock.release()
-        return lock is None
+        with _unless_full():
+            if lock := self._lock(self._queue_path):
+                lock.release()
+            return lock is None
+        return False
+
+    def _lock_turn(self) -> FileLock | None:
+        try:
+            lock = FileLock.try_acquire(self._turn_path)
+        except FileNotFoundError:
+            return self._lock_first_turn()
+        if lock:
+            lock.sign()
+        return lock
+
+    def _lock_first_turn(self) -> FileLock | None:
+        """Format 1 had no file for turns. Until the disk can take one, the journal stands in."""
+        try:
+            stand_in = FileLock.try_acquire(self._journal_path)
+        except FileNotFoundError:
+            return self._lock(self._turn_path)
+        if stand_in is None:
+            return None
+        with ExitStack() as stack:
+            stack.callback(stand_in.release)
+            with _unless_full():
+                return self._lock(self._turn_path)
+            stack.pop_all()
+        return stand_in
 
     def _lock(self, path: str) -> FileLock | None:
         try:
@@ -164,7 +203,8 @@ class SQLite(Connection):
         self.close()
         if exists:
             add_guards(self.label)
-            make_file(self._queue_path)
+            with _unless_full():
+                make_file(self._queue_path)
         self._db = sqlite3.connect(
             self._path if exists else ":memory:",
             timeout=0,
@@ -211,18 +251,27 @@ class SQLite(Connection):
 
     # The reserve: space in the file and its journal, so that tasks still run on a full disk.
 
-    def _keep_reserve(self, room: Room) -> None:
+    def keep_room(self, room: Room) -> None:
         if self._pragma("freelist_count") < room:
-            # Freed pages reach the disk only if they are wiped.
-            self.execute("PRAGMA secure_delete = ON")
-            self.execute(
-                "REPLACE INTO piggycron_progress VALUES ('', '', '', zeroblob(?))", (_RESERVE,)
-            )
-            self.execute("DELETE FROM piggycron_progress WHERE job = ''")
-            self.execute("PRAGMA secure_delete = OFF")
+            self._free_pages(_RESERVE)
+
+    def _free_pages(self, size: int) -> None:
+        # Freed pages reach the disk only if they are wiped.
+        self.execute("PRAGMA secure_delete = ON")
+        self.execute("REPLACE INTO piggycron_progress VALUES ('', '', '', zeroblob(?))", (size,))
+        self.execute("DELETE FROM piggycron_progress WHERE job = ''")
+        self.execute("PRAGMA secure_delete = OFF")
+
+    def favour_rows(self, access: Access) -> None:
+        # The journal holds nothing until this transaction first writes.
+        with suppress(Full, OSError), self.transaction(access):
+            spare = (os.stat(self._journal_path).st_size - _LEAST_JOURNAL) // _PAGE
+            if spare > _SLACK_PAGES:
+                os.truncate(self._journal_path, _LEAST_JOURNAL)
+                self._free_pages((self._pragma("freelist_count") + spare - _SLACK_PAGES) * _PAGE)
 
     def _keep_journal(self, room: Room) -> None:
-        path = f"{self._path}-journal"
+        path = self._journal_path
         with suppress(OSError):
             if room >= Room.PLENTY and (missing := _RESERVE - os.stat(path).st_size) > 0:
                 with open(path, "ab", buffering=0) as journal:
@@ -242,7 +291,7 @@ class SQLite(Connection):
                 else:  # a file from format 1 is rewritten once
                     self._script("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
                     self.execute("BEGIN EXCLUSIVE")
-                    self._keep_reserve(Room.PLENTY)
+                    self.keep_room(Room.PLENTY)
                     self.execute("COMMIT")
 
     def _script(self, sql: str) -> None:

@@ -112,7 +112,13 @@ class Store:
                 try:
                     with connection.transaction(access):
                         db = self._open(access, migrating)
-                        yield db
+                        if migrating:
+                            from .migration import meanwhile
+
+                            with meanwhile(connection, db, access):
+                                yield db
+                        else:
+                            yield db
                         return
                 except _OldFormat:
                     migrating = not self._migrate(access._replace(write=True, room=Room.NONE))
@@ -141,10 +147,6 @@ class Store:
         if not rows:
             raise connection.failure("its site row is missing")
         db = Tables(connection, SiteRow(*rows[0]), self._now())
-        if version < VERSION:
-            from .migration import take_over
-
-            take_over(db, first=False)
         if connection.exists:
             if self._secret not in (None, db.site.secret):
                 logger().error("the store %s was deleted or replaced; schedules start anew", self)
@@ -179,25 +181,15 @@ class Store:
         return False
 
     def _migrate(self, access: Access) -> bool:
-        """Go as far as old workers allow, and say whether the migration is complete."""
-        from .migration import drop_old_tables, old_site, take_over
+        """Says whether the migration is complete."""
+        from .migration import advance, no_room
 
-        connection = self.connection
-        if not self._has_begun_migrating(access):
-            self._create(access)
-        with connection.transaction(access):
-            [old] = connection.execute(f"SELECT * FROM piggycron_site {connection.site_lock}")
-            complete: bool = old[0] == VERSION
-            if not complete:
-                rows, now = connection.execute("SELECT * FROM piggycron_v2_site"), connection.now()
-                db = Tables(connection, SiteRow(*rows[0]) if rows else old_site(old, now), now)
-                if not rows:
-                    db.insert(db.site)
-                complete = take_over(db, first=not rows)
-        if complete:
-            with connection.changing_tables(access):
-                drop_old_tables(connection.execute)
-        return complete
+        try:
+            if not self._has_begun_migrating(access):
+                self._create(access)
+            return advance(self.connection, access)
+        except Full:
+            raise no_room(self.connection) from None
 
     def shrink(self) -> None:
         self.connection.shrink(Access(True, PATIENCE, True, Room.NONE))
