@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .._model.spec import Options
+from .._system.testruns import outwards
 
 TASK_OPTIONS = tuple(option for option in Options.__annotations__ if option != "name")
 
@@ -74,9 +75,7 @@ def default_api() -> Api:
 
 def calling_api() -> Api:
     """Both read TASKS and make a backend of the same class, without saying who is asking."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in outwards(inspect.currentframe()):
         if (package := frame.f_globals.get("__name__")) in _TASK_CLASSES:
             return _load(package)
-        frame = frame.f_back
     return default_api()

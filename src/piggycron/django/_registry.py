@@ -15,6 +15,7 @@ from django.conf import settings
 
 from .._model.spec import declare, naming_task
 from .._scheduler import Scheduler
+from .._system.testruns import outwards
 from ._apis import is_django_task
 from ._runner import Runner, options_of
 
@@ -31,10 +32,10 @@ class _Origin(NamedTuple):
 
 
 def _running_module() -> _Origin:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return _Origin(frame.f_globals.get("__name__"), frame.f_code) if frame else _Origin(None, None)
+    for frame in outwards(inspect.currentframe()):
+        if frame.f_code.co_name == "<module>":
+            return _Origin(frame.f_globals.get("__name__"), frame.f_code)
+    return _Origin(None, None)
 
 
 class _Registry:
