@@ -168,20 +168,43 @@ def test_one_function_may_be_declared_again_and_a_reload_runs_the_new_code(tmp_p
     assert [run.detail for run in site.history()] == ["old", "newer", "newer"]
 
 
-def test_a_database_without_autocommit_loses_no_job(tmp_path):
+DEADLY_RECEIVER = """
+import signal
+from django.dispatch import receiver
+from .api import signals
+
+@receiver(signals.task_finished)
+def die(task_result, **kwargs):
+    note("heard", *task_result.args, echo.get_result(task_result.id).status)
+    if task_result.args == [1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"process": True}, {"concurrency": 2}], ids=str)
+def test_a_kill_in_a_receiver_costs_neither_the_finished_job_nor_the_next(options, tmp_path):
+    site = Site(tmp_path, f"PIGGYCRON['tasks']['shop.tasks.echo'] = {options}")
+    site.add("settings.py", "PIGGYCRON['max_threads'] = 1")
+    site.add("shop/tasks.py", DEADLY_RECEIVER)
+    site.run("from shop.tasks import echo; echo.enqueue(1), echo.enqueue(2)")
+    site.manage("piggycron", "run", status=None)
+    site.manage("piggycron", "run")
+    assert [run.outcome for run in site.history()] == ["ok", "ok"]
+    assert lines(tmp_path / "heard") == ["1 SUCCESSFUL", "2 SUCCESSFUL"]
+
+
+def test_a_slots_job_is_signalled_though_the_store_drops_it(tmp_path):
+    site = Site(tmp_path)
+    for name in ("echo", "fail"):
+        site.add("settings.py", f"PIGGYCRON['tasks']['shop.tasks.{name}'] = {{'every': '1h'}}")
     code = """
-        from django.db import transaction
-        from shop.tasks import echo
-        with transaction.atomic():
-            echo.enqueue("kept")
-        transaction.commit()
-        transaction.set_autocommit(True)
-        with transaction.atomic():
-            echo.enqueue("rolled back")
-            transaction.set_rollback(True)
-        print(*(job.kwargs["args"] for job in scheduler.tasks["shop.tasks.echo"].jobs()))
+        from shop.api import signals
+        def show(task_result, **kwargs):
+            print(task_result.status, *(e.exception_class_path for e in task_result.errors))
+        signals.task_finished.connect(show)
+        scheduler.run_due()
     """
-    assert Site(tmp_path, "DATABASES['default']['AUTOCOMMIT'] = False").run(code) == "['kept']"
+    assert sorted(site.run(code).splitlines()) == ["FAILED shop.tasks.OutOfStock", "SUCCESSFUL"]
 
 
 def test_a_slow_task_holds_up_no_other_and_when_killed_is_reported_and_failed(folder):
@@ -205,13 +228,13 @@ def test_a_slow_task_holds_up_no_other_and_when_killed_is_reported_and_failed(fo
     assert lines(folder / "problems") == ["interrupted"]
 
 
-def test_with_the_store_locked_the_visitor_is_served_and_the_loss_is_reported(tmp_path):
+def test_with_no_outbox_and_the_store_locked_the_visitor_is_served_and_the_loss_reported(tmp_path):
     settings = """
         ADMINS = ["admin@example.org"] if find_spec("django.tasks") else [("", "admin@example.org")]
         EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
     """
     site = Site(tmp_path, settings)
-    site.manage("migrate")
+    site.manage("migrate", "auth")
     code = """
         import subprocess, sys, time
         from django.core import mail

@@ -18,6 +18,8 @@ URLS = """
 """
 
 TESTS = """
+    from django.contrib.auth.models import User
+    from django.db import transaction
     from django.test import TestCase, TransactionTestCase
     from piggycron.django import site_scheduler
     from piggycron.testing import sandbox
@@ -55,6 +57,23 @@ TESTS = """
         def test_a_views_transaction_commits(self):
             result_id = self.client.get("/enqueue/echo").content.decode()
             self.assertEqual(echo.get_result(result_id).status, "READY")
+
+        def test_a_job_adds_no_query(self):
+            with transaction.atomic(), self.assertNumQueries(1):
+                User.objects.create()
+                echo.enqueue()
+            with self.assertNumQueries(0):
+                self.assertEqual(len(site_scheduler().tasks["shop.tasks.echo"].jobs()), 1)
+
+        def test_a_job_follows_a_commit_by_hand(self):
+            with sandbox(site_scheduler(), only=["shop.tasks.echo"]) as box:
+                transaction.set_autocommit(False)
+                echo.enqueue("rolled back")
+                transaction.rollback()
+                echo.enqueue("kept")
+                transaction.commit()
+                transaction.set_autocommit(True)
+                self.assertEqual([run.detail for run in box.advance()], ["[['kept'], {}]"])
 """
 
 RUNNERS = {
@@ -74,6 +93,6 @@ def test_nothing_runs_unasked_and_the_real_store_is_untouched(runner, declared_i
     site.add("urls.py", URLS)
     site.add("shop/tests.py", TESTS)
     output = site.python(*RUNNERS[runner], status=None)
-    assert "9 passed" in output or ("Ran 9 tests" in output and "\nOK\n" in output), output
+    assert "11 passed" in output or ("Ran 11 tests" in output and "\nOK\n" in output), output
     assert not (tmp_path / "store").exists()
     assert not (tmp_path / "ran").exists()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .terms import Terms
 
 _NOTE_LOOK_EVERY = 60
+_AWAITED = ("run_due", "sandbox")
 _REPORTS_OF_FAILURE = [ProblemKind.FAILED, ProblemKind.INTERRUPTED, ProblemKind.EXPIRED]
 
 OnFault = Callable[[str, Exception], object]
@@ -53,7 +54,7 @@ class Look:
         """Tasks with problems that `on_problem` has not heard of."""
         self.is_untidy = False
         # What has to be seen to before any of the above can be relied on.
-        self.is_unnoted = self.clock_is_off = False
+        self.is_unnoted = self.clock_is_off = self.outbox_is_due = False
         self.unplanned: list[TaskSpec] = []
         self.unreported: list[TaskSpec] = []
         self.orphans: list[str] = []
@@ -73,6 +74,7 @@ def survey(site: Site, on_fault: OnFault, patience: float | None = None) -> Look
         found.clock_is_off = db.now < looked_at or db.site.clock_peak is not None
         found.is_untidy = abs(db.now - db.site.tidied_at) > TIDY_EVERY or db.can_shrink()
         found.to_report = db.tasks_with_problems_to_deliver() if site.on_problem else []
+        found.outbox_is_due = site.outbox is not None and site.outbox.is_due(db)
         for name in {**site.specs, **views} if site.only is None else sorted(site.only):
             try:
                 _consider(found, db, site.spec(name), views.get(name))
@@ -126,6 +128,10 @@ def look(site: Site, on_fault: OnFault, mode: str) -> Look:
     store = site.store
     with store.connection.kept_open():
         found = survey(site, on_fault)
+        with isolated("", on_fault):
+            is_due = found.outbox_is_due or mode in _AWAITED
+            if site.outbox is not None and site.outbox.sweep(is_due=is_due):
+                found = survey(site, on_fault)
         if site.look_for(found.orphans):
             found = survey(site, on_fault)
         if _repair(site, found, on_fault, mode):
@@ -201,7 +207,7 @@ def is_free(store: Store, *locks: str) -> bool:
 
 def needs_work(store: Store, found: Look) -> bool:
     """Whether a full look, and what follows from it, would get anything done."""
-    if found.unplanned or found.unreported or found.is_untidy:
+    if found.unplanned or found.unreported or found.is_untidy or found.outbox_is_due:
         return True
     wanted = [
         *(run_locks(due.spec, n) for due in found.due for n in range(due.spec.concurrency)),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import tzinfo
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._model.spec import TaskSpec
 from .._model.states import ProblemKind
@@ -21,6 +22,8 @@ from .queue import TaskQueue
 if TYPE_CHECKING:
     from .._model.records import Problem
     from .._model.requests import JobRequest
+    from .._model.rows import JobRow, RunRow
+    from .._model.transitions import Ending
 
 T = TypeVar("T")
 
@@ -29,6 +32,23 @@ Context = Callable[[], AbstractContextManager[object]]
 TIDY_LOCK = "tidy"
 
 _MILD = (ProblemKind.OVERDUE, ProblemKind.EXPIRED)
+
+
+class Listener(ABC):
+    """A task's function that hears of each of its runs again, in the site's contexts."""
+
+    @abstractmethod
+    def after_record(self, claimed: JobRow, run: RunRow, ending: Ending) -> None:
+        """The run's end is in the store, so nothing that happens here can change it."""
+
+
+class Outbox(Protocol):
+    """Where an adapter keeps jobs that are not in the store yet."""
+
+    def is_due(self, db: Tables) -> bool: ...
+
+    def sweep(self, *, is_due: bool) -> bool:
+        """Called at each look. Says whether it may have stored any job."""
 
 
 class Site:
@@ -53,6 +73,7 @@ class Site:
         """Gets the name of a task that has jobs and is not declared here, and may declare it."""
         self.excuse_loss: Callable[[str, list[JobRequest], StoreError], bool] | None = None
         """Hears of jobs that could not be stored, and may report that in place of the error."""
+        self.outbox: Outbox | None = None
         self._unfindable: set[str] = set()
         self._test_store: Store | None = None
 

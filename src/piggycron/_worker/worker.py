@@ -12,12 +12,14 @@ from .._model.spec import TaskSpec
 from .._model.states import Outcome
 from .._model.transitions import Ending
 from .._store import release
+from .._system.log import logger
 from . import monitors
 from .call import Ended, call
 from .control import Control
+from .errors import ends_process
 from .lane_locks import try_lane
 from .lanes import Lane, SharedCommits, exchange
-from .site import Site, run_locks
+from .site import Listener, Site, run_locks
 from .terms import RunLost, Terms
 
 _TURN_SECONDS = 1.0
@@ -73,15 +75,31 @@ class Worker:
         while claim := lane.claim:
             monitors.announce(lane.store, spec, Outcome.RUNNING)
             control = Control(lane.store, spec, claim, terms, lane.locks)
-            lane.ended = call(self._site, control, claim)
-            ending = lane.ended.ending
+            ended = lane.ended = call(self._site, control, claim)
+            ending = ended.ending
             is_stalled = ending.outcome == Outcome.STOPPED or not ending.began
             is_done = is_stalled or terms.by_hand or terms.is_over()
-            lane.wants_job = not is_done and time.monotonic() < ends
+            wants_job = not is_done and time.monotonic() < ends
+            # A kill in a listener must cost neither this job nor the next.
+            lane.wants_job = wants_job and not isinstance(spec.func, Listener)
             terms.persist(lambda: commits.exchange(lane))
+            if isinstance(spec.func, Listener):
+                self._tell(spec.func, ended)
+                lane.wants_job = wants_job and not (lane.alerted or terms.is_over())
+                if lane.wants_job:
+                    terms.persist(lambda: exchange([lane]))
         has_expired = bool(lane.runs) and lane.runs[-1].outcome == Outcome.EXPIRED
         was_cut_short = not lane.wants_job or lane.alerted or has_expired
         return Turn(lane.runs, was_cut_short and not (is_stalled or terms.by_hand), is_stalled)
+
+    def _tell(self, listener: Listener, ended: Ended) -> None:
+        try:
+            with self._site.in_context():
+                listener.after_record(ended.claim.job, ended.run, ended.ending)
+        except BaseException as error:
+            if ends_process(error):
+                raise
+            logger().exception("task %r: what follows its run failed", ended.run.task)
 
     def record_leftovers(self) -> None:
         """Try again with runs whose end could not be recorded in the time that their host gave."""
@@ -89,9 +107,11 @@ class Worker:
             pid, lane = self._unrecorded.pop(0)
             if pid != os.getpid():
                 continue
-            lane.wants_job = False
+            lane.wants_job, ended = False, lane.ended
             try:
                 exchange([lane])
+                if ended and isinstance(lane.spec.func, Listener):
+                    self._tell(lane.spec.func, ended)
                 if claim := lane.claim:  # its commit had gone through, and nobody called it
                     lane.ended = Ended(claim, claim.run, _NEVER_CALLED)
                     exchange([lane])

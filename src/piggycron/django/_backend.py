@@ -20,7 +20,7 @@ from ._commit import schedule_on_commit, uncommitted_job
 from ._registry import registry
 from ._results import as_json, failed_runs, id_prefix, new_result_id, to_result
 from ._runner import Runner
-from .apps import site_scheduler
+from .apps import site_config, site_scheduler
 
 if TYPE_CHECKING:
     from django.tasks.backends.base import BaseTaskBackend
@@ -58,17 +58,20 @@ class TaskBackend(BaseTaskBackend):
         schedule_on_commit(
             site_scheduler().tasks[name], key=key, kwargs=call, priority=priority, at=at
         )
-        result = to_result(task, _unstored_row(name, key, call, priority))
+        result = to_result(task, _unstored_row(name, key, values.encode("kwargs", call), priority))
         api_of(task).signals.task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> Any:
-        scheduler = site_scheduler()
         is_id = isinstance(result_id, str) and result_id.isprintable()
         if is_id and len(result_id) <= LONGEST_NAME:
-            for name in _tasks_of(scheduler, result_id):
-                if result := _read_result(scheduler, name, result_id):
-                    return result
+            scheduler = site_scheduler()
+            if result := _stored_result(scheduler, result_id):
+                return result
+            unstored = _unstored_result(scheduler, result_id)
+            # It may have been moved since the first reading.
+            if result := _stored_result(scheduler, result_id) or unstored:
+                return result
         raise self._api.no_result(result_id)
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
@@ -92,8 +95,8 @@ def _start_time(run_after: datetime | None) -> datetime | None:
     return run_after if run_after > datetime.now(run_after.tzinfo) else None
 
 
-def _unstored_row(name: str, key: str, call: dict[str, Any], priority: int) -> JobRow:
-    return JobRow(key, name, key, values.encode("kwargs", call), priority, 0.0, 0.0)
+def _unstored_row(name: str, key: str, kwargs: str, priority: int) -> JobRow:
+    return JobRow(key, name, key, kwargs, priority, 0.0, 0.0)
 
 
 def _tasks_of(scheduler: Scheduler, result_id: str) -> Iterator[str]:
@@ -105,6 +108,11 @@ def _tasks_of(scheduler: Scheduler, result_id: str) -> Iterator[str]:
     for name in others:
         if result_id.startswith(id_prefix(name)):
             yield scheduler.find(name).name  # which imports it
+
+
+def _stored_result(scheduler: Scheduler, result_id: str) -> Any:
+    found = (_read_result(scheduler, name, result_id) for name in _tasks_of(scheduler, result_id))
+    return next(filter(None, found), None)
 
 
 def _read_result(scheduler: Scheduler, name: str, result_id: str) -> Any:
@@ -119,7 +127,14 @@ def _read_result(scheduler: Scheduler, name: str, result_id: str) -> Any:
             with site.store.read() as db:
                 failed = failed_runs(db, job)
         return to_result(runner.task, job, failed, runner.defaults)
-    if given := uncommitted_job(result_id):
-        row = _unstored_row(name, result_id, given["kwargs"], given["priority"])
-        return to_result(runner.task, row)
+    return None
+
+
+def _unstored_result(scheduler: Scheduler, result_id: str) -> Any:
+    site = scheduler.dispatcher.site
+    if entry := uncommitted_job(result_id) or site_config().outbox.find(result_id):
+        site.look_for([] if entry.task in site.specs else [entry.task])
+        if isinstance(runner := site.spec(entry.task).func, Runner):
+            row = _unstored_row(entry.task, result_id, entry.request.kwargs, entry.request.priority)
+            return to_result(runner.task, row)
     return None

@@ -12,7 +12,11 @@ from django import urls
 from django.conf import settings
 from django.core.cache import caches
 from django.db import connections, reset_queries
+from django.dispatch import Signal
 from django.utils import timezone, translation
+
+run_finished = Signal()
+"""Sent in each thread whose connections a run may have used."""
 
 
 @contextmanager
@@ -71,13 +75,18 @@ def _close_connections(but: list[Any]) -> None:
             connection.close()
 
 
+def _finish_with_connections(but: list[Any]) -> None:
+    _close_connections(but)
+    run_finished.send(None)
+
+
 @contextmanager
 def _clean_connections() -> Iterator[None]:
     _close_connections(callers := _callers_connections())
     try:
         yield
     finally:
-        _close_connections(callers)
+        _finish_with_connections(callers)
         caches.close_all()
         if not callers:
             reset_queries()
@@ -112,7 +121,7 @@ def _own_sync_thread() -> Iterator[None]:
         SyncToAsync.thread_sensitive_context.reset(token)
         if executor := executors.pop(owner, None):
             with executor, suppress(RuntimeError):  # it takes no work once Python is exiting
-                executor.submit(_close_connections, lent)
+                executor.submit(_finish_with_connections, lent)
         for connection in lent:
             connection.dec_thread_sharing()
 

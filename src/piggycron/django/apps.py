@@ -11,6 +11,7 @@ from django.apps import AppConfig, apps
 from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import request_finished
 from django.utils.module_loading import module_has_submodule
 
 from .._config import ConfigError
@@ -18,8 +19,9 @@ from .._model.records import Problem
 from .._scheduler import Scheduler
 from .._worker.errors import gist
 from . import _checks
-from ._context import like_a_command
+from ._context import like_a_command, run_finished
 from ._losses import excuse_loss
+from ._outbox import Outbox
 from ._registry import registry
 from ._settings import SettingsReader
 
@@ -27,6 +29,7 @@ from ._settings import SettingsReader
 class PiggycronConfig(AppConfig):
     name = "piggycron.django"
     label = "piggycron"
+    outbox: Outbox
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)  # type: ignore[arg-type]
@@ -66,6 +69,9 @@ class PiggycronConfig(AppConfig):
         if not origin:
             origin["import_name"] = f"{__package__}._standalone"
         site.declare_late, site.excuse_loss = self._declare_late, partial(excuse_loss, site)
+        site.outbox = self.outbox = Outbox(scheduler.dispatcher)
+        for signal in (request_finished, run_finished):
+            signal.connect(self.outbox.end_of_work)
         return scheduler
 
     def _declare_tasks(self, scheduler: Scheduler) -> None:

@@ -1,12 +1,14 @@
 from __future__ import annotations
 
+from typing import Any
+
 from django.db import models
 
 
-class _NoRows(models.Manager["Task"]):
+class _NoRows(models.Manager[Any]):
     """Lets `dumpdata`, and whatever else goes through every model, pass over this one."""
 
-    def get_queryset(self) -> models.QuerySet[Task]:
+    def get_queryset(self) -> models.QuerySet[Any]:
         return super().get_queryset().none()
 
 
@@ -22,3 +24,21 @@ class Task(models.Model):
         base_manager_name = "objects"
         default_permissions = ("view", "change")
         verbose_name = "scheduled task"
+
+
+class OutboxRow(models.Model):
+    """A job between its transaction and the store. The model is only for making the table."""
+
+    id = models.CharField(max_length=32, primary_key=True)
+    owner = models.CharField(max_length=32)  # a digest of its store and its database
+    written_at = models.BigIntegerField(db_index=True)
+    parts = models.SmallIntegerField()
+    job_key = models.CharField(max_length=32)  # a digest, which any collation compares exactly
+    job = models.TextField()
+
+    objects = _NoRows()
+
+    class Meta:
+        db_table = "piggycron_outbox"
+        base_manager_name = "objects"
+        default_permissions = ()

@@ -1,0 +1,128 @@
+"""Move committed jobs from the outbox into the store, exactly once.
+
+The commit that stores a job also stores a receipt for its row, which is kept for as long as the
+row is. Rows are read inside that write transaction, so no two workers can both find one new.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from django.db import DatabaseError
+
+from .._model.states import JobState
+from .._store import Tables
+from .._worker import orders
+from .._worker.queue import TaskQueue
+from .._worker.site import Site
+from . import _outbox_table as table
+from . import _sqlite
+from ._outbox_table import LATEST, Entry, entry_id, written_at
+
+_MEMO = ("", "outbox")  # no task can have this name
+_AT_ONCE = 100
+_READ_PATIENCE = 0.5
+"""Seconds for which a locked SQLite database may keep the store waiting."""
+_LONGEST_TRANSACTION = 7 * 86400
+
+StoreNames = Callable[[Tables], Collection[str]]
+
+
+class Note(NamedTuple):
+    """What the store knows of the outbox."""
+
+    swept_at: float
+    receipts: dict[str, list[str]]
+    """For each database that may have rows, those whose jobs are stored."""
+
+    @classmethod
+    def read(cls, db: Tables) -> Note:
+        return cls(*json.loads(db.memo(*_MEMO) or "[0, {}]"))
+
+    def save(self, db: Tables) -> None:
+        if self != self.read(db):
+            db.save_memo(*_MEMO, json.dumps(self))
+
+
+def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None = None) -> float:
+    """Move every job, or the caller's `own` and older ones. Gives the seconds until one is due.
+
+    `sources` are connections with no transaction open.
+    """
+    first, is_done, through = math.inf, False, written_at(own) if own else LATEST
+    while not is_done:
+        with site.store.write(background=own is None) as db:
+            spent, entries, is_done = _take(db, sources, names_of(db), through)
+            for entry in entries:
+                first = min(first, store(db, site, entry, is_late=entry.id != own))
+    for connection, row_ids in spent.items():
+        try:
+            if row_ids:
+                table.delete(connection, row_ids)
+        except DatabaseError:
+            continue  # their receipts stay, and the next move tries again
+    return first
+
+
+def _take(
+    db: Tables, sources: list[Any], stores: Collection[str], through: int
+) -> tuple[dict[Any, list[str]], list[Entry], bool]:
+    """The rows to delete, the jobs to store in this commit, and whether those are all."""
+    note, rows = Note.read(db), {}
+    new: dict[str, int] = {}
+    for source in sources:
+        with _sqlite.patience(source, _READ_PATIENCE):
+            rows[source] = table.rows(source, stores, through)
+        stored = set(note.receipts.get(source.alias, ()))
+        new |= {row: parts for row, parts in rows[source].items() if row not in stored}
+    counts = Counter(map(entry_id, new))
+    whole = sorted({entry_id(row) for row, parts in new.items() if counts[entry_id(row)] == parts})
+    taken, spent = set(whole[:_AT_ONCE]), {}
+    entries: dict[str, Entry] = {}
+    # A job that still lacks a part by then was rolled back in the other database.
+    broken = {job for job in counts.keys() - whole if _age(job) > _LONGEST_TRANSACTION}
+    for source, found in rows.items():
+        if fresh := [row for row in found if row in new and entry_id(row) in taken]:
+            with _sqlite.patience(source, _READ_PATIENCE):
+                entries |= {entry.id: entry for entry in table.entries(source, fresh)}
+        stored_now = [row for row in found if row not in new] + fresh
+        unread = [row for row in note.receipts.get(source.alias, ()) if written_at(row) > through]
+        note.receipts[source.alias] = sorted(stored_now + unread)
+        spent[source] = stored_now + [row for row in found if entry_id(row) in broken]
+    note.save(db)
+    return spent, [entries[job] for job in sorted(entries)], len(whole) <= _AT_ONCE
+
+
+def _age(some_id: str) -> float:
+    return max(0.0, time.time() - written_at(some_id) / 1e9)
+
+
+def store(db: Tables, site: Site, entry: Entry, *, is_late: bool = False) -> float:
+    """Gives the seconds until the job is due."""
+    request = entry.request
+    if is_late:
+        if _is_overtaken(db, entry):
+            return math.inf
+        request = request._replace(delay=max(0.0, request.delay - _age(entry.id)))
+    with TaskQueue(db, site.spec(entry.task)) as queue:
+        _, due_in = orders.schedule(queue, [request])
+    # Its id says when it was asked for, not when it came, so that it overtakes no later one.
+    for job in db.jobs_with_key(entry.task, request.key):
+        if job.state == JobState.WAITING and not job.is_slot:
+            db.update(job, job._replace(id=entry.id))
+    for schedule in db.schedules_with_key(entry.task, request.key) if request.rule else ():
+        db.update(schedule, schedule._replace(id=entry.id))
+    return due_in
+
+
+def _is_overtaken(db: Tables, entry: Entry) -> bool:
+    """Whether its key has been scheduled again since it was written."""
+    task, key = entry.task, entry.request.key
+    ids = [job.id for job in db.jobs_with_key(task, key) if not job.is_slot]
+    ids += [schedule.id for schedule in db.schedules_with_key(task, key)]
+    return max(ids, default="") > entry.id

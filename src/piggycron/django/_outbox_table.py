@@ -1,0 +1,140 @@
+"""The outbox's rows in the site's database.
+
+This is plain SQL, since the ORM cannot use a connection other than its thread's.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+from django.db import DatabaseError, ProgrammingError, connections, transaction
+
+from .._model.requests import JobRequest
+from .._model.schedules import read_rule
+from . import _sqlite
+
+TABLE = "piggycron_outbox"
+LATEST = 2**63 - 1
+
+_ID_LENGTH = 24
+_MYSQL_REFUSALS = (1142, 1290, 1792, 1836)  # no right to write, or read-only
+
+
+class Refused(Exception):
+    """The row was not written, and the transaction is as it was."""
+
+
+class Entry(NamedTuple):
+    """A job on its way to the store. Its request has a key."""
+
+    id: str
+    task: str
+    request: JobRequest
+
+
+def digest(*words: object) -> str:
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:32]
+
+
+def entry_id(row_id: str) -> str:
+    return row_id[:_ID_LENGTH]
+
+
+def written_at(some_id: str) -> int:
+    """In nanoseconds."""
+    return int(some_id[:16], 16)
+
+
+def _read_entry(row_id: str, text: str) -> Entry:
+    task, *fields, rule = json.loads(text)
+    return Entry(entry_id(row_id), task, JobRequest._make([*fields, rule and read_rule(rule)]))
+
+
+@contextmanager
+def own_connection(alias: str) -> Iterator[Any]:
+    """One that sees only what is committed, whatever the calling thread is in the middle of."""
+    connection = connections.create_connection(alias)
+    connection.settings_dict = {**connection.settings_dict, "AUTOCOMMIT": True}
+    with closing(connection):
+        yield connection
+
+
+def insert(connection: Any, store: str, entry: Entry, parts: int) -> None:
+    """`parts` is the number of databases that must each commit a row for the job."""
+    request, alias = entry.request, connection.alias
+    text = json.dumps([entry.task, *request[:-1], request.rule and request.rule.text])
+    row = (entry.id + digest(alias)[:8], digest(store, alias), written_at(entry.id), parts)
+    with _harmless(connection), connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {TABLE} (id, owner, written_at, parts, job_key, job) "
+            "VALUES (%s, %s, %s, %s, %s, %s)",
+            (*row, digest(request.key), text),
+        )
+
+
+@contextmanager
+def _harmless(connection: Any) -> Iterator[None]:
+    """An error that may have ended the site's transaction is the site's to hear of."""
+    # Only PostgreSQL ends a transaction at any error.
+    savepoint = connection.savepoint() if connection.vendor == "postgresql" else None
+    refusal = None
+    with transaction.mark_for_rollback_on_error(connection.alias):
+        try:
+            yield
+        except DatabaseError as error:
+            if savepoint:
+                connection.savepoint_rollback(savepoint)
+            elif not _ends_only_its_statement(error):
+                raise
+            refusal = error
+        if savepoint:
+            connection.savepoint_commit(savepoint)
+    if refusal is not None:
+        raise Refused(refusal) from refusal
+
+
+def _ends_only_its_statement(error: DatabaseError) -> bool:
+    if name := _sqlite.error_name(error):
+        return _sqlite.is_busy(error) or name.startswith(("SQLITE_ERROR", "SQLITE_READONLY"))
+    return isinstance(error, ProgrammingError) or any(n in error.args[:1] for n in _MYSQL_REFUSALS)
+
+
+def _select(connection: Any, columns: str, column: str, among: list[str], *more: Any) -> list[Any]:
+    """`more` is a further condition and its value."""
+    conditions = [f"{column} IN ({', '.join(['%s'] * len(among))})", *more[:1]]
+    with connection.cursor() as cursor:
+        sql = f"SELECT {columns} FROM {TABLE} WHERE {' AND '.join(conditions)}"
+        cursor.execute(sql, [*among, *more[1:]])
+        return list(cursor.fetchall())
+
+
+def _owners(connection: Any, stores: Collection[str]) -> list[str]:
+    # With the alias, since a replica shows the rows of its primary, and late.
+    return [digest(store, connection.alias) for store in stores]
+
+
+def rows(connection: Any, stores: Collection[str], through: int = LATEST) -> dict[str, int]:
+    """The id of each, and its job's number of parts."""
+    owners = _owners(connection, stores)
+    return dict(_select(connection, "id, parts", "owner", owners, "written_at <= %s", through))
+
+
+def entries(connection: Any, row_ids: list[str]) -> list[Entry]:
+    return [_read_entry(*row) for row in _select(connection, "id, job", "id", row_ids)]
+
+
+def find(connection: Any, stores: Collection[str], key: str) -> Entry | None:
+    owners = _owners(connection, stores)
+    found = _select(connection, "id, job", "owner", owners, "job_key = %s", digest(key))
+    return _read_entry(*max(found)) if found else None
+
+
+def delete(connection: Any, row_ids: list[str]) -> None:
+    # One by one, or MySQL may scan the table and wait for others' uncommitted rows.
+    with _sqlite.alone(connection), connection.cursor() as cursor:
+        for row_id in row_ids:
+            cursor.execute(f"DELETE FROM {TABLE} WHERE id = %s", [row_id])
