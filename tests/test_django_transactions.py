@@ -83,6 +83,29 @@ def test_a_leftover_has_a_result_in_a_process_that_never_imported_its_task(shop)
     assert shop.run(f"print(mark.get_backend().get_result({result_id!r}).status)") == "READY"
 
 
+def test_a_leftover_is_found_from_async_code(shop):
+    result_id = shop.run(KILLED_AT_COMMIT, KILLED).split()[0]
+    code = f"""
+        import asyncio
+        async def use():
+            print(mark.get_result({result_id!r}).status)
+            scheduler.tasks[mark.module_path].pause()
+            scheduler.run_due()
+        asyncio.run(use())
+        print(jobs())
+    """
+    assert shop.run(code).split() == ["READY", "['kept']"]
+
+
+@pytest.mark.parametrize("setting", ["PRAGMA journal_mode = WAL", "IMMEDIATE"])
+def test_a_kill_loses_no_job_with_sqlites_other_settings(setting, shop):
+    option = "init_command" if "PRAGMA" in setting else "transaction_mode"
+    shop.add("settings.py", f"DATABASES['default']['OPTIONS'] = {{{option!r}: {setting!r}}}")
+    shop.run("with atomic(): mark.enqueue('read-only')")
+    shop.run(KILLED_AT_COMMIT, KILLED)
+    assert shop.marks() == ["read-only", "kept"]
+
+
 def test_a_kill_before_the_commit_leaves_no_job(shop):
     shop.run("with atomic(): write(); mark.enqueue('lost'); die()", KILLED)
     assert shop.marks() == []

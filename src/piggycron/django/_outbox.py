@@ -5,9 +5,11 @@ from __future__ import annotations
 import atexit
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from django.apps import apps
@@ -15,10 +17,13 @@ from django.db import Error, connections, router
 
 from .._dispatch.dispatcher import Dispatcher
 from .._store import StoreError, Tables
+from .._system import threads
 from . import _moving, _sqlite
 from . import _outbox_table as table
 from ._moving import Note
 from ._outbox_table import Entry, Refused
+
+T = TypeVar("T")
 
 _SWEEP_EVERY = 50.0
 """Less than the time between two looks at a database server, so that each of those sweeps."""
@@ -134,9 +139,12 @@ class Outbox:
             self._site.store.update(lambda db: Note.read(db)._replace(swept_at=db.now).save(db))
         if is_time:
             self._next_unnoted_sweep = time.monotonic() + _UNNOTED_SWEEP_EVERY
+        return _off_loop(partial(self._move_all, note, stores, with_home=is_time))
+
+    def _move_all(self, note: Note, stores: list[str], *, with_home: bool) -> bool:
         with ExitStack() as stack:
             sources = []
-            for alias in _databases(note, with_home=is_time):
+            for alias in _databases(note, with_home=with_home):
                 with self._leaving_jobs(alias) if alias in note.receipts else suppress(Exception):
                     connection = stack.enter_context(table.own_connection(alias))
                     if table.rows(connection, stores):
@@ -150,6 +158,9 @@ class Outbox:
         """A job that is committed, or written by this thread, and may not be stored yet."""
         with self._site.store.read() as db:
             note, stores = Note.read(db), self._store_names(db)
+        return _off_loop(partial(self._find, note, stores, key))
+
+    def _find(self, note: Note, stores: list[str], key: str) -> Entry | None:
         for alias in _databases(note, with_home=not self._site.is_under_test):
             ours = connections[alias]
             is_usable = ours in self._unmoved and not ours.needs_rollback
@@ -178,6 +189,14 @@ class Outbox:
             f"jobs cannot join transactions of the database {alias!r}, so a kill at a commit can "
             f"lose one: {error}\nRun: manage.py migrate piggycron --database={alias}",
         )
+
+
+def _off_loop(work: Callable[[], T]) -> T:
+    """Django allows no query in a loop's thread, where piggycron's own calls are allowed."""
+    if not threads.running_loop():
+        return work()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def _is_stale(note: Note, now: float) -> bool:
