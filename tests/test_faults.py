@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import stat
 import subprocess
+import sys
 import time
 from contextlib import closing, contextmanager
 
@@ -109,6 +110,27 @@ def test_a_run_whose_store_is_deleted_stops_at_its_next_checkpoint(scheduler, tm
     with pytest.raises(StoreError):
         scheduler.run_due()
     assert not (tmp_path / "went on").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can lock a part of a folder")
+def test_deleting_the_lock_files_lets_no_second_run_start(scheduler, tmp_path):
+    other = """
+        import sys, piggycron
+        scheduler = piggycron.Scheduler(sys.argv[1])
+        task = scheduler.add(lambda: None, name="task", retries=1, retry_delay="1ms")
+        task.schedule()
+        print(len(scheduler.run_due()), task.status().running)
+    """
+
+    @scheduler.task(name="task")
+    def task():
+        for path in (tmp_path / "store").glob("*.lock"):
+            path.unlink()
+        return python(other, tmp_path / "store").stdout.strip()
+
+    task.schedule()
+    assert [run.detail for run in scheduler.run_due()] == ["0 True"]
+    assert python(other, tmp_path / "store").stdout == "2 False\n"
 
 
 def test_the_store_is_private_whatever_the_umask(scheduler, tmp_path):

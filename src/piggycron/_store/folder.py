@@ -26,11 +26,19 @@ _GUARDS = {
 }
 
 
-def lock_path(folder: str, name: str) -> str:
+def _digest(name: str) -> str:
     import hashlib
 
-    digest = hashlib.sha256(name.encode()).hexdigest()[:16]
-    return os.path.join(folder, f"{re.sub(r'[^a-zA-Z0-9]+', '-', name)[:40]}-{digest}.lock")
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
+def lock_path(folder: str, name: str) -> str:
+    return os.path.join(folder, f"{re.sub(r'[^a-zA-Z0-9]+', '-', name)[:40]}-{_digest(name)}.lock")
+
+
+def lock_place(name: str) -> int:
+    """The lock's byte of the folder."""
+    return int(_digest(name), 16) >> 2
 
 
 def make_folder(path: str, mode: int = 0o700) -> None:

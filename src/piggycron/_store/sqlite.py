@@ -26,7 +26,7 @@ from .connection import (
     StoreError,
     placeholders,
 )
-from .folder import DATABASE_FILE, add_guards, lock_path, make_file, make_folder
+from .folder import DATABASE_FILE, add_guards, lock_path, lock_place, make_file, make_folder
 
 _PAGE = 4096
 _RESERVE_PAGES = 64
@@ -309,10 +309,14 @@ class SQLite(Connection):
 
     def try_lock(self, name: str) -> FileLock | None:
         try:
-            return self._lock(lock_path(self.label, name))
+            lock = self._lock(lock_path(self.label, name))
         except OSError as error:
             kind = Full if error.errno in _NO_ROOM else StoreError
             raise self.failure(f"cannot lock {name!r}, so nothing runs: {error}", kind) from None
+        if lock and not lock.outlast_file(self.label, lock_place(name)):
+            lock.release()
+            return None
+        return lock
 
     def close(self) -> None:
         with _guard.lock:

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from . import folder_marks
+
 if sys.platform == "win32":
     import ctypes
     import msvcrt
@@ -90,6 +92,7 @@ class FileLock:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._folder: int | None = None
 
     @classmethod
     def try_acquire(cls, path: str) -> FileLock | None:
@@ -106,6 +109,15 @@ class FileLock:
             _close(descriptor)
             return None
 
+    def outlast_file(self, folder: str, place: int) -> bool:
+        """Hold on even if the file is deleted. False if a deleted file's holder is still there."""
+        with _guard.lock:
+            try:
+                self._folder = os.open(folder, os.O_RDONLY)
+            except OSError:  # as under Windows
+                return True
+            return folder_marks.mark(self._folder, place)
+
     def sign(self) -> None:
         """Leave our process id in the file, for those who wait to name."""
         signature = b"%10d" % os.getpid()
@@ -120,11 +132,15 @@ class FileLock:
             if self in _held:
                 _held.remove(self)
                 try:
+                    if self._folder is not None:
+                        folder_marks.unmark(self._folder)
                     _unlock(self._descriptor)
                 finally:
                     self.forget()
 
     def forget(self) -> None:
+        if self._folder is not None:
+            _close(self._folder)
         _close(self._descriptor)
 
 
