@@ -69,6 +69,8 @@ class _Job:
         _checked(_kernel.SetInformationJobObject(self._handle, *facts))
 
     def popen(self, argv: list[str], **options: Any) -> Any:
+        # Python would write to a pipe in the system's code page, and we read UTF-8.
+        options["env"] = {"PYTHONIOENCODING": "utf-8", **options.get("env", os.environ)}
         # Suspended, so that it starts nothing before it is in the job.
         process = subprocess.Popen(argv, creationflags=_SUSPENDED | _IGNORES_CTRL_C, **options)
         handle = _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, process.pid)

@@ -72,4 +72,6 @@ def write(pipe: int, data: bytes) -> None:
 
 def text_decoder() -> io.IncrementalNewlineDecoder:
     """For output that comes in pieces. It gives every line the same ending."""
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), True)
+    # No program says which code page it writes in, so other bytes are spelt out, not guessed at.
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    return io.IncrementalNewlineDecoder(decoder, True)
