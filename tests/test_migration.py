@@ -356,7 +356,9 @@ tasks["waiting"].resume()
     assert (failed.status().failed_jobs, waiting.status().waiting_jobs) == (0, 0)
 
 
-@pytest.mark.parametrize("order", ["tasks['mailing']._request_run()", BY_HAND.format("mailing")])
+@pytest.mark.parametrize(
+    "order", ["tasks['mailing']._request_run()", BY_HAND.format("mailing")], ids=["page", "command"]
+)
 def test_the_old_versions_run_now_takes_up_a_half_done_job(deploying, tmp_path, order):
     scheduler, as_old, finish = deploying
     before = lines(tmp_path / "done")
@@ -566,3 +568,52 @@ def test_a_full_disk_does_not_cost_an_old_worker_its_run(old_version, tmp_path, 
         assert old.wait(60) == 0
     assert outcomes(scheduler.tasks["slow"]) == ["ok"]
     assert scheduler.tasks["waiting"].status().waiting_jobs >= 3000
+
+
+OLD_ORDERS = """
+tasks = declare(*sys.argv[1:]).tasks
+for line in sys.stdin:
+    print(eval(line), flush=True)
+"""
+
+
+def test_orders_from_both_versions_in_any_mix_come_out_as_from_one(
+    deploying, old_version, store, tmp_path
+):
+    scheduler, _, finish = deploying
+    (tmp_path / "alone").mkdir()
+    alone, rng = new_site(tmp_path / "alone", tmp_path / "alone"), random.Random(12)
+    alone.tasks["waiting"].pause()
+    alone.tasks["failed"].schedule(key="old")
+    alone.run_due()
+
+    def state(site):
+        statuses = [site.tasks[name].status() for name in ("waiting", "failed")]
+        jobs = [site.tasks[name].job(key) for name in ("waiting", "failed") for key in "abc"]
+        return [(status.paused, status.waiting_jobs, status.failed_jobs) for status in statuses], [
+            (job.state, job.kwargs) if job and job.state in ("waiting", "failed") else None
+            for job in jobs
+        ]
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with running_python(SITE + OLD_ORDERS, store, tmp_path, env=old_version, **pipes) as old:
+        for number in range(120):
+            name, key = rng.choice(["waiting", "failed"]), repr(rng.choice("abc"))
+            kwargs = {"n": number} if name == "waiting" else {}
+            calls = [f"schedule(key={key}, kwargs={kwargs})", f"retry({key})"] * 2
+            call = rng.choice([*calls, f"cancel({key})", "pause()", "resume()", "resume()"])
+            order = f"tasks[{name!r}].{call}"
+            if rng.random() < 0.7:
+                print(order, file=old.stdin)
+                answer = old.stdout.readline().strip()
+            else:
+                answer = str(eval(order, {"tasks": scheduler.tasks}))
+            assert answer == str(eval(order, {"tasks": alone.tasks})), order
+            if rng.random() < 0.2:
+                assert state(scheduler) == state(alone)
+                scheduler.run_due()
+                alone.run_due()
+    assert state(scheduler) == state(alone)
+    finish()
+    assert scheduler.tasks["waiting"].cancel("chained")
+    assert state(scheduler) == state(alone)
