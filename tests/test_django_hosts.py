@@ -91,3 +91,44 @@ def test_an_async_task_runs_on_the_views_loop_only_under_asgi(host, is_shared, s
     with serving(host, site.folder) as server:
         get(server.port, "/ask")
         assert wait_for(site.history)[0].detail == str([is_shared, "/shop/", 0])
+
+
+OWN_ASYNC_TASKS = """
+from django.urls import get_urlconf, reverse
+from django.utils import timezone, translation
+from piggycron import current_run
+from piggycron.django import site_scheduler
+
+async def state():
+    zone = timezone.get_current_timezone_name()
+    return f"{reverse('home')} {translation.get_language()} {zone} {get_urlconf()}"
+
+def in_a_step():
+    return current_run().step("state", state)
+
+def in_another_language():
+    with translation.override("es"), timezone.override("Europe/Madrid"):
+        return in_a_step()
+
+declared = [site_scheduler().add(f) for f in (state, in_a_step, in_another_language)]
+
+async def ask(request):
+    translation.activate("de"), timezone.activate("Europe/Berlin")
+    return HttpResponse([task.schedule() for task in declared])
+
+urlpatterns += [path("ask", ask)]
+"""
+
+
+@pytest.mark.parametrize("host", [gunicorn(), uvicorn], ids=["wsgi", "asgi"])
+def test_async_tasks_and_steps_have_the_state_of_their_run(host, site):
+    site.add("urls.py", OWN_ASYNC_TASKS)
+    site.add("settings.py", "FORCE_SCRIPT_NAME = '/shop'")
+    with serving(host, site.folder) as server:
+        get(server.port, "/ask")
+        wait_for(lambda: len(site.history()) == 3)
+    assert {run.task: run.detail for run in site.history()} == {
+        "state": "/shop/ en-us Asia/Tokyo None",
+        "in_a_step": "/shop/ en-us Asia/Tokyo None",
+        "in_another_language": "/shop/ es Europe/Madrid None",
+    }

@@ -250,6 +250,21 @@ def test_a_leftover_yields_to_a_later_job_with_its_key_and_not_to_an_earlier(sho
     assert sorted(shop.marks()) == ["a left", "b left", "c later", "d left"]
 
 
+def test_a_leftover_can_be_cancelled_and_yields_to_a_later_change_of_its_schedule(shop):
+    code = """
+        remind.schedule(key="b", every="1h", kwargs={"word": "b first"})
+        with atomic():
+            write()
+            schedule_on_commit(remind, key="a", kwargs={"word": "a left"})
+            schedule_on_commit(remind, key="b", every="1h", kwargs={"word": "b left"})
+            kill_at_commit()
+    """
+    shop.run(code, KILLED)
+    shop.run("remind.schedule(key='b', every='1h', kwargs={'word': 'b later'})")
+    assert shop.run("print(remind.cancel('a'))") == "True"
+    assert shop.marks() == ["b later"]
+
+
 def test_a_copy_of_the_database_takes_no_job_to_another_site(shop):
     shop.run(KILLED_AT_COMMIT, KILLED)
     assert "outbox" not in shop.manage("dumpdata", "--all", "piggycron")

@@ -97,7 +97,10 @@ class Task(Generic[P, R]):
         """End a job or a stored schedule, and say if there was one. A run ends at a checkpoint."""
         from ._worker import orders
 
-        return self._order(functools.partial(orders.cancel, key=self._key(key)))
+        key = self._key(key)
+        if self._site.outbox is not None:  # the job may be committed, and not stored yet
+            self._site.outbox.sweep(is_due=True)
+        return self._order(functools.partial(orders.cancel, key=key))
 
     def retry(self, key: str) -> bool:
         """Make a job that failed for good due again, and say if there was one."""

@@ -109,6 +109,11 @@ def test_an_argument_that_cannot_be_stored_is_refused_before_the_commit(value, e
     assert waiting(tasks.echo) == []
 
 
+def test_a_result_has_its_arguments_for_as_long_as_it_is_kept():
+    results = [finished(tasks.describe.enqueue("x" * 900_000)) for _ in range(4)]
+    assert tasks.describe.get_result(results[0].id).args == ["x" * 900_000]
+
+
 def test_an_async_task_queries_the_database_and_leaves_no_thread():
     User.objects.create(username="ann")
     before, opened = threading.active_count(), []

@@ -66,6 +66,11 @@ class TaskSpec(NamedTuple):
     def is_orphan(self) -> bool:
         return self.func is None
 
+    @property
+    def keeps_arguments(self) -> bool:
+        """Whether a job's arguments are a part of its result, as a Django task's are."""
+        return getattr(self.func, "keeps_arguments", False) is True
+
     def misfit(self, names: Iterable[str]) -> str | None:
         """Why the function cannot be called with arguments of these names, if it cannot."""
         try:

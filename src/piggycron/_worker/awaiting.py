@@ -22,6 +22,7 @@ from . import leftovers
 from .branches import Branches
 from .control import Control
 from .scopes import Stop
+from .site import take_to_loop
 
 _POLL_SECONDS = 0.05
 _LOOP_ENDED = "its event loop has ended; it goes on in another"
@@ -41,7 +42,8 @@ class Awaiter:
     def wait_for(self, awaitable: Awaitable[Any]) -> Any:
         control, loop = self._control, self._control.terms.loop
         outer, control.awaiting = control.awaiting, self
-        supervising = self._supervise(awaitable)
+        take = take_to_loop.get()
+        supervising = self._supervise(take(awaitable) if take else awaitable)
         try:
             if loop is not None and loop.is_running():
                 asyncio.run_coroutine_threadsafe(supervising, loop)

@@ -73,7 +73,9 @@ def _change_schedule(queue: TaskQueue, old: ScheduleRow, request: JobRequest, ru
         row = old._replace(rule=rule.text)
     else:
         row = transitions.change_rule(old, rule, queue.now)
-    queue.db.update(old, row._replace(kwargs=request.kwargs, priority=request.priority))
+    # The id tells when its key was last scheduled.
+    row = row._replace(id=new_id(), kwargs=request.kwargs, priority=request.priority)
+    queue.db.update(old, row)
     return row.due_at
 
 

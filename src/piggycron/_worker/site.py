@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Context = Callable[[], AbstractContextManager[object]]
+
+take_to_loop: ContextVar[Callable[[Awaitable[Any]], Awaitable[Any]] | None] = ContextVar(
+    "piggycron_take_to_loop", default=None
+)
+"""A context may set this, to give an awaitable what the run's thread has and a loop's lacks."""
 
 TIDY_LOCK = "tidy"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from .._model.spec import TaskSpec
 from .._store import Store, Tables
 from .._store.tables.jobs import EndedAt
 from .queue import TIDY_EVERY, UNTIDY_LIMIT
@@ -34,7 +35,8 @@ def tidy(site: Site, terms: Terms) -> None:
                 if terms.is_over():
                     return
         for name in dict.fromkeys(names):
-            _prune_jobs(store, name, terms)
+            site.look_for([] if name in site.specs else [name])
+            _prune_jobs(store, site.spec(name), terms)
         if is_time:
             store.update(partial(_finish, has_hook=site.on_problem is not None))
         store.shrink()
@@ -46,9 +48,10 @@ def _delete_items(db: Tables, job: str) -> bool:
     return are_left
 
 
-def _prune_jobs(store: Store, task: str, terms: Terms) -> None:
+def _prune_jobs(store: Store, spec: TaskSpec, terms: Terms) -> None:
+    task = spec.name
     with store.read(background=True) as db:
-        through, bulky = _choose_jobs(db, task)
+        through, bulky = _choose_jobs(db, spec)
 
     def prune_some(db: Tables) -> bool:
         return db.delete_some_ended_jobs(task, through, _jobs_at_once(db))
@@ -63,13 +66,15 @@ def _prune_jobs(store: Store, task: str, terms: Terms) -> None:
     store.update(partial(_note_tidy, task=task))
 
 
-def _choose_jobs(db: Tables, task: str) -> tuple[EndedAt, list[str]]:
+def _choose_jobs(db: Tables, spec: TaskSpec) -> tuple[EndedAt, list[str]]:
     """The latest ended job that must go, and the ids of those that must lose their arguments."""
-    through = (db.now - KEPT_SECONDS, "")
+    task, through = spec.name, (db.now - KEPT_SECONDS, "")
     through = max(through, db.ended_job_behind(task, KEPT_JOBS) or through)
     bulky: list[str] = []
     result_bytes = argument_bytes = 0
     for (ended_at, job), arguments, result in db.large_ended_jobs(task, _SMALL, KEPT_JOBS):
+        if spec.keeps_arguments:
+            arguments, result = 0, arguments + result
         result_bytes += result
         if result_bytes > KEPT_RESULT_BYTES:
             return max(through, (ended_at, job)), bulky

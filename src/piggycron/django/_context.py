@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,6 +15,8 @@ from django.db import connections, reset_queries
 from django.dispatch import Signal
 from django.utils import timezone, translation
 
+from .._worker.site import take_to_loop
+
 run_finished = Signal()
 """Sent in each thread whose connections a run may have used."""
 
@@ -25,6 +27,7 @@ def like_a_command() -> Iterator[None]:
         _site_urls(),
         _site_language(),
         timezone.override(None),
+        _same_state_on_loops(),
         _clean_connections(),
         _outside_async_callers(),
         _own_sync_thread(),
@@ -32,14 +35,10 @@ def like_a_command() -> Iterator[None]:
         yield
 
 
-def use_site_prefix() -> None:
-    urls.set_script_prefix(settings.FORCE_SCRIPT_NAME or "/")
-
-
 @contextmanager
 def _site_urls() -> Iterator[None]:
     prefix, urlconf = urls.get_script_prefix(), urls.get_urlconf()
-    use_site_prefix()
+    urls.set_script_prefix(settings.FORCE_SCRIPT_NAME or "/")
     urls.set_urlconf(None)
     try:
         yield
@@ -57,10 +56,38 @@ def _site_language() -> Iterator[None]:
         yield
     finally:
         translation.deactivate()
-        if language is None:
-            translation.deactivate_all()
-        elif language != translation.get_language():
-            translation.activate(language)
+        _use_language(language)
+
+
+def _use_language(language: str | None) -> None:
+    if language is None:
+        translation.deactivate_all()
+    elif language != translation.get_language():
+        translation.activate(language)
+
+
+@contextmanager
+def _same_state_on_loops() -> Iterator[None]:
+    token = take_to_loop.set(_with_this_threads_state)
+    try:
+        yield
+    finally:
+        take_to_loop.reset(token)
+
+
+def _with_this_threads_state(awaitable: Awaitable[Any]) -> Awaitable[Any]:
+    """asgiref hides what one thread has set from a loop in another."""
+    prefix, urlconf = urls.get_script_prefix(), urls.get_urlconf()
+    language, zone = translation.get_language(), timezone.get_current_timezone()
+
+    async def in_that_state() -> Any:
+        urls.set_script_prefix(prefix)
+        urls.set_urlconf(urlconf)
+        _use_language(language)
+        timezone.activate(zone)
+        return await awaitable
+
+    return in_that_state()
 
 
 def _callers_connections() -> list[Any]:

@@ -18,7 +18,6 @@ from .._model.transitions import Ending
 from .._worker.current import current_run
 from .._worker.site import Listener
 from ._apis import TASK_OPTIONS, api_of
-from ._context import use_site_prefix
 from ._results import as_json, failed_runs, to_result
 
 _FIELDS = [
@@ -51,6 +50,8 @@ def options_of(task: Any) -> dict[str, Any]:
 
 class Runner(Listener):
     """The function of the piggycron task that stands for a Django task."""
+
+    keeps_arguments = True
 
     def __init__(self, task: Any, defaults: Mapping[str, Any] | None = None) -> None:
         self.task = task
@@ -127,5 +128,4 @@ class Runner(Listener):
 
 async def _in_a_list(call: Callable[[], Awaitable[Any]]) -> list[Any]:
     """So that only `_storable` judges the value."""
-    use_site_prefix()  # asgiref hides that of the run's thread from the app's loop
     return [await call()]
