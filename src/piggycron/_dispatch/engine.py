@@ -14,6 +14,7 @@ from .._store import KEPT_RUNS
 from .._system import hosts
 from .._worker import look as looking
 from .._worker import monitors
+from .._worker.lane_locks import watch_lock
 from .._worker.look import Look, OnFault, isolated
 from .._worker.site import TIDY_LOCK, Site, launch_lock, process_lock, report_lock, run_locks
 from .complaints import Complaints
@@ -74,7 +75,9 @@ class Engine:
             if spec.name not in self._prepared:
                 self._prepared.add(spec.name)
                 names += run_locks(spec, 0)
-                names += [launch_lock(spec.name), process_lock(spec.name, 0)] * spec.process
+                if spec.process:
+                    names += [launch_lock(spec.name), process_lock(spec.name, 0)]
+                    names += [watch_lock(spec.name, 0)]
                 names += [report_lock(spec.name)] * (self.site.on_problem is not None)
         for name in names:
             self.site.store.connection.prepare_lock(name)
@@ -185,12 +188,12 @@ class Engine:
         turn = in_lanes(partial(self._turn, spec, wait=wait), terms, width)
         if turn is None or earlier is None:
             return turn
-        with self.site.store.read() as db:
+        with self.site.store.read(background=True) as db:
             runs = {
                 run.number: run for run in (*turn.runs, *db.finished_runs(spec.name, KEPT_RUNS))
             }
         return turn._replace(runs=[runs[number] for number in sorted(runs) if number > earlier])
 
     def _latest_run(self, spec: TaskSpec) -> int:
-        with self.site.store.read() as db:
+        with self.site.store.read(background=True) as db:
             return row.runs if (row := db.task(spec.name)) else 0
