@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from support import health, outcomes, settle, wait_for
@@ -86,7 +86,7 @@ def test_a_timeout_a_cancel_and_shutdown_cancel_it_between_checkpoints(scheduler
 
 @pytest.mark.parametrize("sign", [None, "retries", "checkpoint", "step"])
 def test_only_a_job_that_is_made_to_repeat_starts_again_after_shutdown_cut_it_off(
-    scheduler, start, monkeypatch, sign
+    scheduler, start, monkeypatch, problems, sign
 ):
     monkeypatch.setattr("piggycron._worker.control._SHUTDOWN_GRACE", 0)
     charges = []
@@ -111,9 +111,19 @@ def test_only_a_job_that_is_made_to_repeat_starts_again_after_shutdown_cut_it_of
     else:
         assert (outcomes(task), job.state, health(scheduler)) == (["stopped"], "failed", 503)
         assert "cut off part way" in job.error
+        assert [(problem.kind, problem.detail) for problem in problems] == [
+            ("interrupted", job.error)
+        ]
 
 
-@pytest.mark.parametrize("join", [lambda call: call, asyncio.gather])
+async def in_a_generator(call):
+    async def results():
+        yield await call
+
+    return [result async for result in results()]
+
+
+@pytest.mark.parametrize("join", [lambda call: call, asyncio.gather, in_a_generator])
 def test_a_run_lasts_as_long_as_the_thread_of_a_call_that_was_cancelled(scheduler, start, join):
     cancelled, release = threading.Event(), threading.Event()
 
@@ -155,6 +165,37 @@ def test_the_log_has_the_records_of_all_that_a_run_waits_for_in_order(scheduler,
 
     task.schedule()
     assert finish(scheduler, start).log.split() == list("123456")
+
+
+def test_the_log_of_a_gather_that_fails_says_why(scheduler, start, logger):
+    async def fail():
+        logger.warning("no answer")
+        raise OSError
+
+    @scheduler.task
+    async def task():
+        await asyncio.gather(fail(), asyncio.sleep(0.1))
+
+    task.schedule()
+    assert finish(scheduler, start).log == "no answer\n"
+
+
+def test_a_step_that_a_shutdown_cuts_off_inside_a_transaction_is_in_doubt(
+    scheduler, start, monkeypatch
+):
+    monkeypatch.setattr("piggycron._worker.control._SHUTDOWN_GRACE", 0)
+    scheduler.add_context(nullcontext)
+    began = threading.Event()
+
+    @scheduler.task
+    async def task():
+        await current_run().step("pay", lambda: began.set() or asyncio.sleep(600))
+
+    task.schedule()
+    start()
+    assert began.wait(30)
+    scheduler.stop()
+    assert "'pay' ended part way" in task.doubts()[0].detail
 
 
 @pytest.mark.parametrize("start", ["app's loop"], indirect=True)

@@ -211,7 +211,7 @@ def test_a_failed_parts_writes_are_rolled_back_or_else_are_in_doubt(transactiona
     task.schedule(kwargs={"numbers": [1, 0]})
     scheduler.run_due()
     assert rows == [1, 0]
-    assert [doubt.detail[:19] for doubt in task.doubts()] == ["'0' failed part way"]
+    assert [doubt.detail[:18] for doubt in task.doubts()] == ["'0' ended part way"]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +219,7 @@ def test_a_failed_parts_writes_are_rolled_back_or_else_are_in_doubt(transactiona
 )
 def test_a_kill_puts_in_doubt_what_a_context_had_yet_to_commit(deploy, commits, killed_at, doubts):
     scheduler = deploy()
+    scheduler.add_context(nullcontext)
     scheduler.add_context(nullcontext, commits=commits)
     insert = lambda number: number == killed_at and not task.history() and kill()  # noqa: E731
     task = scheduler.add(lambda: current_run().each(range(4), insert, in_doubt="repeat"), name="t")
@@ -241,9 +242,31 @@ def test_a_job_that_keeps_deferring_and_gets_nowhere_is_unhealthy(deploy, clock,
     assert seen == [200] * 5 + [503] * 2
     assert {problem.kind for problem in problems} == {"overdue"}
     assert "keeps deferring" in problems[0].detail
+    assert (task.status().overdue, task.status().failing) == (True, False)
     ready.append(True)
     scheduler.run_due()
     assert (outcomes(task)[-1], health(scheduler)) == ("ok", 200)
+
+
+@pytest.mark.parametrize("cause", ["pause", "failure"])
+def test_days_in_which_a_job_could_not_run_do_not_count_as_deferring(deploy, clock, cause):
+    scheduler = deploy()
+
+    @scheduler.task
+    def task():
+        assert cause == "pause" or task.history()
+        current_run().defer("1 min")
+
+    task.schedule(key="k")
+    scheduler.run_due()
+    task.pause()
+    clock.move(days=3)
+    task.retry("k")
+    task.resume()
+    for _ in range(3):
+        scheduler.run_due()
+        clock.move(minutes=1)
+    assert health(scheduler) == 200
 
 
 def test_a_job_that_defers_for_days_is_healthy_while_it_gets_somewhere(deploy, clock, problems):
@@ -261,9 +284,7 @@ def test_a_job_that_defers_for_days_is_healthy_while_it_gets_somewhere(deploy, c
     assert problems == []
 
 
-@pytest.mark.parametrize(
-    "job", [{}, {"every": "7d"}, {"every": "7d", "kwargs": {"language": "en"}}], ids=range(3)
-)
+@pytest.mark.parametrize("job", [{}, {"every": "7d"}], ids=["one-off", "slot"])
 def test_run_now_takes_up_a_failed_job_that_has_a_key(deploy, job):
     scheduler, sent = deploy(), []
 
@@ -272,7 +293,7 @@ def test_run_now_takes_up_a_failed_job_that_has_a_key(deploy, job):
         sent.append(number)
 
     @scheduler.task
-    def task(language="en"):
+    def task():
         current_run().each(range(3), send, in_doubt="skip")
 
     task.schedule(key="january", **job)

@@ -1,5 +1,6 @@
 """What the admin page shows, and what its buttons do."""
 
+import asyncio
 import os
 import random
 import signal
@@ -297,6 +298,50 @@ def test_a_question_that_has_gone_stale_is_put_again(scheduler, box, owner):
     box.advance("1 day")
     assert "has changed since" in question.press("Run it again").text
     assert scheduler.run_due() == []
+
+
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+def test_run_now_names_the_keyed_job_that_it_takes_up_and_repeats_nothing(
+    scheduler, owner, ends_meanwhile
+):
+    sent = []
+
+    def send(number):
+        assert number or mailing.history()
+        sent.append(number)
+
+    work = lambda: current_run().each(range(2), send, in_doubt="skip")  # noqa: E731
+    mailing = scheduler.add(work, name="mailing")
+    mailing.schedule(key="january")
+    scheduler.run_due()
+    question = owner.open().press("Run now")
+    assert "Go on with the job “january”" in question.text
+    assert "has changed" not in question.text
+    if ends_meanwhile:
+        mailing.retry("january")
+        scheduler.run_due()
+    assert ("has changed" in question.press("Go on with it").text) == ends_meanwhile
+    scheduler.run_due()
+    assert sent == [1, 0]
+
+
+def test_a_schedule_that_was_saved_again_meanwhile_can_still_be_cancelled(scheduler, owner):
+    task, schedule = scheduler.add(print, name="task"), {"key": "a\nß ", "cron": "0 8 * * *"}
+    task.schedule(**schedule)
+    question = owner.open(task="task").press("Cancel")
+    task.schedule(**schedule)
+    assert "Cancelled" in question.press("Cancel the schedule").notice
+    assert task.schedules() == []
+
+
+def test_a_slot_that_a_shutdown_cut_off_gives_that_as_its_reason(scheduler, owner, monkeypatch):
+    monkeypatch.setattr("piggycron._worker.control._SHUTDOWN_GRACE", 0)
+    began = threading.Event()
+    scheduler.add(lambda: began.set() or asyncio.sleep(600), name="task", every="1h")
+    scheduler.poke()
+    assert began.wait(30)
+    scheduler.stop()
+    assert "cut off part way" in owner.open().text
 
 
 def test_run_now_does_not_queue_a_second_run_behind_a_running_one(scheduler, owner):

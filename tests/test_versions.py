@@ -42,6 +42,19 @@ def test_a_due_slot_that_a_new_expression_skips_is_reported(
     assert kinds(problems) == reports
 
 
+@pytest.mark.parametrize(("hours", "reports"), [(3, []), (24, ["expired"])])
+def test_after_a_rollback_only_a_skipped_slot_of_the_rule_in_use_is_reported(
+    deploy, clock, problems, hours, reports
+):
+    for cron in ("0 7 * * *", "0 9 1 * *"):
+        declare(deploy, [], cron=cron).run_due()
+    clock.move(hours=7)
+    declare(deploy, [], cron="0 7 * * *").run_due()
+    clock.move(hours=hours)
+    declare(deploy, [], cron="0 5 * * *").run_due()
+    assert kinds(problems) == reports
+
+
 def test_a_slot_that_two_expressions_share_runs_once(deploy, clock):
     runs = []
     workers = [declare(deploy, runs, cron=cron) for cron in ("0 7 * * *", "0 7 1-9 * *")]

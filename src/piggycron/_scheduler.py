@@ -89,14 +89,15 @@ class Scheduler:
     def add_context(self, factory: Context, *, commits: bool = True) -> None:
         """Have each run and each `on_problem` call happen inside `factory()`.
 
-        It goes around the contexts that were added before it. Adding one again changes nothing.
+        It goes around the contexts that were added before it. Adding one again leaves it in place.
         `commits=False` says that it is no transaction, so that a kill in it undoes no work.
         """
         if hasattr(factory, "__enter__") and not isinstance(factory, type):
             raise TypeError("context must make a context manager; pass it without calling it")
         check_function("context", factory)
+        if not check_flag("commits", commits) and factory not in self._site.harmless_contexts:
+            self._site.harmless_contexts.append(factory)
         if factory not in self._site.contexts:
-            self._site.may_roll_back |= check_flag("commits", commits)
             self._site.contexts.insert(0, factory)
 
     def follow_timezone(self, zone: str | tzinfo) -> None:

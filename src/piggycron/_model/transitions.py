@@ -29,7 +29,9 @@ class Ending(NamedTuple):
     wait: Wait = Wait.RESUME
     delay: float = 0.0
     until: float | None = None
-    """After a stop or a deferral: what the job waits for, and for how long or until when."""
+    """For a run that is deferred: what its job waits for, and for how long or until when."""
+    is_final: bool = False
+    """For a run that is stopped: whether its job must not start again by itself."""
     began: bool = True
     """False if the function was never called, so that its job is not to blame."""
     doubt: str | None = None
@@ -44,9 +46,17 @@ INTERRUPTED = Ending(
 def start(job: JobRow, number: int, now: float) -> JobRow:
     begun_at = now if job.begun_at is None else job.begun_at
     error = job.error if job.failures else None  # its process could not start, and now it has
+    if job.wait == Wait.DEFERRAL:  # a pause or a quiet site is not the job's want of progress
+        job = job._replace(progressed_at=_last_progress(job, now) + max(0, now - job.due_at))
+    elif job.wait == Wait.MANUAL_RETRY:
+        job = job._replace(progressed_at=now)
     return job._replace(
         state=JobState.RUNNING, run=number, begun_at=begun_at, started_at=now, error=error
     )
+
+
+def _last_progress(job: JobRow, now: float) -> float:
+    return job.progressed_at or job.begun_at or now
 
 
 def has_expired(job: JobRow, spec: TaskSpec, now: float) -> bool:
@@ -87,7 +97,7 @@ def settle(
     if outcome == Outcome.DEFERRED:
         job = job._replace(error=job.error or _why_stalled(job, ending, now))
         return _wait(job, ending.wait, ending.until or now + ending.delay)
-    if (outcome == Outcome.STOPPED and ending.wait == Wait.RESUME) or (
+    if (outcome == Outcome.STOPPED and not ending.is_final) or (
         outcome == Outcome.INTERRUPTED and job.resumable and job.idle_kills < MOST_IDLE_KILLS
     ):
         return _wait(job, Wait.RESUME, min(job.due_at, now))  # it keeps its place in the queue
@@ -98,7 +108,7 @@ def _why_stalled(job: JobRow, ending: Ending, now: float) -> str | None:
     """Waiting is healthy, unless the job did not ask to, or keeps asking and gets nowhere."""
     if ending.wait == Wait.RESUME:
         return ending.detail
-    idle = now - max(job.progressed_at or 0, job.begun_at or now)
+    idle = now - _last_progress(job, now)
     if job.wait == ending.wait == Wait.DEFERRAL and idle > _LONGEST_DEFERRING:
         return f"it keeps deferring, and has got nowhere for {describe_duration(idle, parts=2)}"
     return None

@@ -62,10 +62,10 @@ def jobs_by_prefix(db: Tables, task: str, prefix: str, limit: int) -> list[JobRo
 
 def schedules_by_prefix(db: Tables, task: str, prefix: str, limit: int) -> list[ScheduleRow]:
     ids = _ids_by_prefix(db, "piggycron_v2_schedules", task, prefix, limit)
-    return [row for row in (schedule(db, row_id) for row_id in ids) if row]
+    return [row for row in (_schedule(db, row_id) for row_id in ids) if row]
 
 
-def schedule(db: Tables, schedule_id: str) -> ScheduleRow | None:
+def _schedule(db: Tables, schedule_id: str) -> ScheduleRow | None:
     rows = db.execute("SELECT * FROM piggycron_v2_schedules WHERE id = ?", (schedule_id,))
     return ScheduleRow._make(rows[0]) if rows else None
 

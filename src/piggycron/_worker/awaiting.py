@@ -16,7 +16,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-from .._model.states import Outcome, Wait
+from .._model.states import Outcome
 from .._system import threads
 from . import leftovers
 from .branches import Branches
@@ -120,7 +120,7 @@ class Awaiter:
         if reason.outcome == Outcome.STOPPED and self._has_begun and not may_repeat:
             cause = str(reason).partition(";")[0]
             detail = f"{cause}; it was cut off part way, and starting again could repeat its work"
-            reason = Stop(Outcome.STOPPED, detail, wait=Wait.RETRY)
+            reason = Stop(Outcome.STOPPED, detail, is_final=True)
         control.stop(reason)
         return reason
 

@@ -141,8 +141,8 @@ class _Call:
         stop, error = self._control.stopped, self._error
         if stop is not None:
             cause = stop if stop.outcome == Outcome.TIMEOUT else None
-            wait = {"wait": stop.wait, "delay": stop.delay, "until": stop.until}
-            return Ending(stop.outcome, str(stop), error=cause, **wait)  # type: ignore[arg-type]
+            ending = Ending(stop.outcome, str(stop), error=cause, is_final=stop.is_final)
+            return ending._replace(wait=stop.wait, delay=stop.delay, until=stop.until)
         if isinstance(error, CannotStart):
             return Ending(Outcome.FAILED, str(error), began=False)
         if error is not None or self._returned is None:

@@ -156,7 +156,7 @@ def record(queue: TaskQueue, run: RunRow, ending: Ending) -> None:
     )
     queue.db.update(run, ended)
     queue.finished.append(ended)
-    if kind := _PROBLEMS.get(outcome):
+    if kind := _PROBLEMS.get(Outcome.INTERRUPTED if ending.is_final else outcome):
         repeats = FAILURES if kind == ProblemKind.FAILED else (outcome,)
         is_new = row.last_outcome not in repeats
         queue.report(kind, run.key, ending.detail, is_new=is_new, error=ending.error)
@@ -185,7 +185,7 @@ def _note_doubt(queue: TaskQueue, job: JobRow, ending: Ending) -> Ending:
         queue.db.save_item(item._replace(state=ItemState.IN_DOUBT))
     names = ", ".join(repr(item.value) for item in items if item.name != UNCOMMITTED)
     doubts = [f"{names} may or may not have been done, and is skipped"] if names else []
-    doubts += [f"{item.value} may have been lost" for item in items if item.name == UNCOMMITTED]
+    doubts += [item.value or "" for item in items if item.name == UNCOMMITTED]
     doubt = "; ".join(doubts)
     queue.report(ProblemKind.IN_DOUBT, job.key, doubt, is_new=True)
     gist, newline, rest = ending.detail.partition("\n")

@@ -11,6 +11,7 @@ import gc
 import time
 from collections.abc import Iterator
 from contextvars import Context
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from .scopes import inherited_run
@@ -19,10 +20,19 @@ OUR_TASK = "piggycron"
 """The name of the asyncio tasks that carry a run."""
 
 _POLL_SECONDS = 0.05
+_STRAGGLER_SECONDS = 2.0
+"""When one branch of a `gather` fails, the others go on for a while."""
 
 
-def has_tasks(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether an asyncio task that the current run started is still going."""
+def has_lasting_tasks(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether an asyncio task that the current run started goes on after it."""
+    ends = time.monotonic() + _STRAGGLER_SECONDS
+    while (has_any := _has_tasks(loop)) and time.monotonic() < ends:
+        time.sleep(_POLL_SECONDS)
+    return has_any
+
+
+def _has_tasks(loop: asyncio.AbstractEventLoop) -> bool:
     # Task.get_context() came with Python 3.12.
     tasks = (task for task in asyncio.all_tasks(loop) if task.get_name() != OUR_TASK)
     return any(True for task in tasks for _ in _contexts_in(task))
@@ -32,12 +42,19 @@ def thread_calls() -> dict[int, Context]:
     """The contexts of the `to_thread` calls that the current run is awaiting on this loop."""
     found: dict[int, Context] = {}
     for task in asyncio.all_tasks():
-        awaited: Any = task.get_coro()
-        while hasattr(awaited, "cr_await"):
-            coroutine, awaited = awaited, awaited.cr_await
-            if not hasattr(awaited, "cr_await"):
-                found |= {id(context): context for context in _contexts_in(coroutine)}
+        innermost = awaited = task.get_coro()
+        while awaited := _awaited_by(awaited):
+            innermost = awaited
+        found |= {id(context): context for context in _contexts_in(innermost)}
     return found
+
+
+def _awaited_by(outer: Any) -> Any:
+    """The coroutine or async generator that this one waits for, if it waits for one."""
+    inner = getattr(outer, "cr_await", None) or getattr(outer, "ag_await", None)
+    # A generator is awaited through a wrapper that does not say which.
+    found = (inner, *gc.get_referents(inner))
+    return next((one for one in found if isinstance(one, CoroutineType | AsyncGeneratorType)), None)
 
 
 def wait_for_thread(call: Context) -> None:

@@ -22,7 +22,7 @@ from .errors import gist, is_clean_exit, is_failure
 from .items import Tally, check_identity, is_plain_value
 from .journal import Journal
 from .rates import Limiter
-from .scopes import Scope
+from .scopes import Scope, Stop
 
 
 def run_through(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -48,7 +48,7 @@ class Progress:
         self._control = control
         self.has_finished_work = False
         self.broken: str | None = None
-        """The first step or item that failed part way."""
+        """The first step or item that failed or was cancelled part way."""
 
     def name_call(self, call: str) -> str:
         """A call is named by what encloses it, and by how often it has been made there."""
@@ -75,7 +75,7 @@ class Progress:
         if self.broken is None or not (is_committed and self._control.may_roll_back):
             return None
         return (
-            f"{self.broken!r:.200} failed part way. Its context saw no error, so as to keep the "
+            f"{self.broken!r:.200} ended part way. Its context saw no error, so as to keep any "
             "work that was finished, and may have kept a part of this too"
         )
 
@@ -177,8 +177,8 @@ class Progress:
             self.journal.undone.append(self._uncommitted())
 
     def _uncommitted(self) -> ItemRow:
-        what = "what a run's finished steps and items had left for its context to commit"
-        return ItemRow(self._control.job.id, UNCOMMITTED, ItemState.STARTED, what)
+        doubt = "its context was cut off too, so steps or items that it finished may have been lost"
+        return ItemRow(self._control.job.id, UNCOMMITTED, ItemState.STARTED, doubt)
 
     def _under_way(self, scope: Scope) -> AbstractContextManager[None]:
         awaiting = self._control.awaiting
@@ -202,7 +202,8 @@ class Progress:
                 check_ran(result, was_awaited=True)
         except BaseException as error:
             if control.is_forked() or not is_clean_exit(error):
-                if not (scope.cut_by and scope.cut_by.is_pause):
+                # The task chooses where it yields, but not where it is cancelled.
+                if not (isinstance(error, Stop) and error.is_pause):
                     self.broken = self.broken or title
                 raise
             result = None

@@ -102,7 +102,7 @@ class StoredLog:
             self._late_save.release()
         if self._with_held is None:
             return str(self._text)
-        from .leftovers import has_tasks
+        from .leftovers import has_lasting_tasks
 
-        is_mixed = any(map(has_tasks, self._loops))
+        is_mixed = any(map(has_lasting_tasks, self._loops))
         return str(self._text.add(_HELD_BACK) if is_mixed else self._with_held)

@@ -23,17 +23,19 @@ class Stop(BaseException):
         delay: float = 0.0,
         until: float | None = None,
         cancels_after: float | None = None,
+        is_final: bool = False,
     ) -> None:
         super().__init__(reason)
         self.outcome = outcome
         self.wait, self.delay, self.until = wait, delay, until
         self.cancels_after = cancels_after
         """Seconds until it also cancels an async task that is between checkpoints."""
+        self.is_final = is_final
 
     @property
     def is_pause(self) -> bool:
         """Whether the job simply goes on later."""
-        return self.outcome in (Outcome.STOPPED, Outcome.DEFERRED) and self.wait != Wait.RETRY
+        return self.outcome in (Outcome.STOPPED, Outcome.DEFERRED) and not self.is_final
 
 
 class Scope:

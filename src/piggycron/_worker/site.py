@@ -69,8 +69,8 @@ class Site:
         self.specs: dict[str, TaskSpec] = {}
         self.contexts: list[Context] = []
         """Outermost first."""
-        self.may_roll_back = False
-        """Whether one of them may be a transaction."""
+        self.harmless_contexts: list[Context] = []
+        """Those of them that are known to be no transaction."""
         self.on_problem = on_problem
         self.flask_apps: weakref.WeakSet[Any] = weakref.WeakSet()
         self.missing_setup: str | None = None
@@ -89,6 +89,10 @@ class Site:
         if self.sandbox_store is not None or test_run.is_active():
             return True
         return bool(self.flask_apps) and not test_run.live and any(map(is_testing, self.flask_apps))
+
+    @property
+    def may_roll_back(self) -> bool:
+        return len(self.contexts) > len(self.harmless_contexts)
 
     @property
     def store(self) -> Store:

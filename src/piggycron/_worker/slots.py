@@ -13,7 +13,7 @@ from .._model import transitions
 from .._model.rows import JobRow, ScheduleRow, new_id
 from .._model.schedules import Cron, Rule, read_rule
 from .._model.states import JobState, ProblemKind, Wait
-from .._store import Tables
+from .._store import Tables, browsing
 from .queue import TaskQueue
 
 _KEPT_RULES = 10
@@ -29,12 +29,25 @@ def plan(queue: TaskQueue) -> list[ScheduleRow]:
     ours = transitions.declared_schedule(queue.row.name, queue.spec.rule, declared, queue.now)
     if ours not in declared:
         queue.db.insert(ours)
-        if declared and ours.due_at > queue.now and transitions.owed_slot(declared[0], queue.now):
+        if declared and ours.due_at > queue.now and _owes_slot(queue, declared):
             detail = "its schedule was changed while a slot was due, and the new one skips that"
             queue.report(ProblemKind.EXPIRED, None, detail, is_new=True)
         while len(declared) >= _KEPT_RULES:
             queue.db.delete(declared.pop())
     return [ours, *(other for other in declared if other != ours)]
+
+
+def _owes_slot(queue: TaskQueue, declared: list[ScheduleRow]) -> bool:
+    """Of the rule that was last in use. After a rollback that is not the newest."""
+    latest = browsing.latest_run_without_key(queue.db, queue.row.name)
+    in_use = next((row for row in declared if latest and _is_slot(row, latest.slot)), declared[0])
+    return transitions.owed_slot(in_use, queue.now) is not None
+
+
+def _is_slot(schedule: ScheduleRow, time: float) -> bool:
+    with suppress(ValueError, IndexError):
+        return read_rule(schedule.rule).first(time - 1) == time
+    return False
 
 
 def take_due_slots(queue: TaskQueue, by: float) -> None:

@@ -132,15 +132,18 @@ def _status(
     waiting_for = upcoming.wait if upcoming and upcoming.state == JobState.WAITING else None
     if task.rate_until > due:
         due, waiting_for = task.rate_until, Wait.RATE
-    has_failed = (
-        row.retrying_jobs or (row.slot_failed and spec.rule) or not all(map(_resumes, killed))
+    # A deferred job that has an error and no failure is one that gets nowhere.
+    is_stalled = row.last_outcome == Outcome.DEFERRED and bool(
+        upcoming and waiting_for and upcoming.error and not upcoming.failures
     )
+    has_failed = row.retrying_jobs > is_stalled or bool(row.slot_failed and spec.rule)
+    has_failed = has_failed or not all(map(_resumes, killed))
     current = [*(run.progress for run in running), *(job.progress for job in jobs if job)]
     return replace(
         plain,
         running=bool(running),
         paused=task.paused,
-        overdue=ProblemKind.OVERDUE in troubles,
+        overdue=ProblemKind.OVERDUE in troubles or (is_stalled and not task.paused),
         stuck=ProblemKind.STUCK in troubles,
         stranded=ProblemKind.STRANDED in troubles,
         failing=bool(row.failed_jobs or (has_failed and not task.paused and not spec.is_orphan)),

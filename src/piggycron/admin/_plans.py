@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import blake2b
 from typing import NamedTuple
 
 from .._model.records import Schedule
 from .._model.rows import JobRow, RunRow, ScheduleRow, TaskRow
 from .._model.states import JobState, Outcome
-from .._model.text import count, summarise
+from .._model.text import check_name, count, summarise
 from .._store import Tables, browsing
 from .._worker import orders
 from .._worker.queue import TaskQueue
@@ -30,7 +31,7 @@ class Order(NamedTuple):
     action: str
     task: str | None = None
     target: str = ""
-    """The id of a job, a stored schedule or the last doubt that was shown, or a `failure_mark`."""
+    """The id of a job or of the last doubt shown, a `schedule_target` or a `failure_mark`."""
     seen: str | None = None
     """The `state` of the plan when the form was made."""
     is_confirmed: bool = False
@@ -55,6 +56,11 @@ class Plan(NamedTuple):
 
 def job_state(job: JobRow) -> str:
     return f"{job.state} {job.run}"
+
+
+def schedule_target(row: ScheduleRow) -> str:
+    """Its key, in a form that no browser alters. Its id changes whenever it is saved."""
+    return (row.key or "").encode().hex()
 
 
 def schedule_state(row: ScheduleRow) -> str:
@@ -111,8 +117,15 @@ class TaskPlanner:
         if job and job.state == JobState.RUNNING:
             raise Refused(f"{self._name} is already running, so no second run was started.")
         latest = browsing.latest_run_without_key(queue.db, queue.row.name)
+        state, has_key = run_state(latest), job is not None and job.key is not None
+        if job and has_key:
+            # The button knows nothing of this job, so only the question's answer names it.
+            if self._order.is_confirmed or self._order.seen != state:
+                state += f" {job.id}"
+            latest = next(iter(browsing.runs_of_job(queue.db, job, 1)), None)
+        name = name_job(job) if job and has_key else self._name
         if job and job.resumable:
-            title, button = f"Go on with {self._name}?", "Go on with it"
+            title, button = f"Go on with {name}?", "Go on with it"
             effect = "goes on from where it stopped, and finished work is not repeated"
         else:
             title, button = f"Run {self._name} again?", "Run it again"
@@ -122,10 +135,10 @@ class TaskPlanner:
         text += " Whatever the task did before, such as sending mail, it may do again." * repeats
         return Plan(
             lambda: orders.run_now(queue),
-            f"Queued a run of {self._name}, which {effect}.{self._delay(by_hand=True)}",
+            f"Queued a run of {name}, which {effect}.{self._delay(by_hand=True)}",
             Question(title, text, button),
-            must_ask=repeats,
-            state=run_state(latest),
+            must_ask=repeats or has_key,
+            state=state,
         )
 
     def _tell_of(self, run: RunRow | None) -> str:
@@ -197,10 +210,13 @@ class TaskPlanner:
 
     def cancel_schedule(self) -> Plan:
         queue = self._queue
-        row = browsing.schedule(queue.db, self._order.target)
-        if row is None or row.key is None or row.task != queue.row.name:
+        row = None
+        with suppress(ValueError):
+            key = check_name("key", bytes.fromhex(self._order.target).decode())
+            [row] = queue.db.schedules_with_key(queue.row.name, key)
+        if row is None:
             raise Refused("Nothing was changed: that schedule is already gone.")
-        key, name = row.key, f"the schedule {quoted(row.key)} of {self._name}"
+        name = f"the schedule {quoted(key)} of {self._name}"
         jobs = queue.db.jobs_with_key(row.task, key)
         is_running = any(job.state == JobState.RUNNING for job in jobs)
         running = " Its job is running, and may still finish." * is_running

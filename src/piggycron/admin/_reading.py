@@ -182,7 +182,10 @@ class Reader:
         db = self._db
         jobs = [*db.jobs_in(row.name, JobState.FAILED, 1), *self._snapshot.running_jobs(row.name)]
         jobs += db.jobs_in(row.name, JobState.WAITING, 1) + db.jobs_with_key(row.name, None)
-        run = browsing.latest_failure(db, row.name)
+        find_run = browsing.latest_failure
+        if row.slot_failed and row.last_outcome == Outcome.STOPPED:  # a shutdown cut it off
+            find_run = browsing.latest_run_without_key
+        run = find_run(db, row.name)
         reasons = [*(job.error for job in jobs), run and run.detail, status.progress]
         return summarise(next(filter(None, reasons), "that run is no longer in the history"))
 

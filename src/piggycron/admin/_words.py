@@ -132,7 +132,7 @@ class TaskWords(NamedTuple):
             yield Phrase("It has run for too long. Restarting the site ends the run.", "bad")
         if status.overdue:
             text = "It is long overdue: the site had no visits, other work is in its way, or it "
-            text += "keeps stopping with no progress saved."
+            text += "keeps stopping or being put off with no progress saved."
             yield Phrase(text if self.enabled else "It is long overdue.", "bad")
         if status.failed_jobs:
             jobs = count(status.failed_jobs, "failed job")

@@ -76,9 +76,9 @@ class Jobs(Rows):
         return next(iter(self._jobs(clauses, task)), None)
 
     def half_done_job(self, task: str) -> JobRow | None:
-        """One with progress that a call with no arguments could repeat, or a slot's failed one."""
+        """One with progress that a call with no arguments could repeat."""
         clauses = """WHERE state IN ('running', 'waiting', 'failed') AND task = ? AND resumable = 1
-            AND (kwargs = '{}' OR (is_slot = 1 AND state = 'failed')) ORDER BY id LIMIT 1"""
+            AND kwargs = '{}' ORDER BY id LIMIT 1"""
         return next(iter(self._jobs(clauses, task)), None)
 
     def due_jobs(self, task: str, by: float, limit: int) -> list[JobRow]:
