@@ -12,7 +12,9 @@ from contextlib import suppress
 from subprocess import PIPE, STDOUT
 
 from .._store import Store, StoreError
+from .._store.folder import lock_path
 from .._system import pipes, processes
+from .._system.locks import FileLock
 from .finding import USE_A_SERVER, Finding
 
 _HELD, _RELEASED = "doctor", "doctor-released"
@@ -67,11 +69,18 @@ def try_locks(location: str) -> None:
     """This is the second process."""
     store, taken, trouble = Store(location), [], None
     try:
-        for name in (_HELD, _RELEASED):
-            with store.locks(name) as held:
-                taken += [name] if held else []
-    except StoreError as error:
+        taken = [name for name in (_HELD, _RELEASED) if _can_take(store, name)]
+    except (StoreError, OSError) as error:
         trouble = str(error)
     store.close()
     print(f"\n{json.dumps([taken, trouble])}")
     os._exit(0)
+
+
+def _can_take(store: Store, name: str) -> bool:
+    if store.folder is None:
+        return not store.connection.is_held(name)
+    # The file alone, or the mark on its folder would hide a file system whose locks do nothing.
+    if lock := FileLock.try_acquire(lock_path(store.folder, name)):
+        lock.release()
+    return lock is not None

@@ -106,7 +106,7 @@ class TaskMover:
         gone = shadows.jobs_without_shadow(db, name)
         if watched and watched.run.key == BY_HAND and watched.job and watched.job.key is None:
             gone = [job for job in gone if job.key != BY_HAND]  # that row was taken
-        own = shadows.job_to_take_up(db, name, watched)
+        own = shadows.job_for_old_run_now(db, name, watched)
         if own and not old_jobs(db, name, "job_key = ? AND id = ?", RECURRING, own.id):
             gone.append(own)
         for job in gone:

@@ -53,7 +53,7 @@ def cast(db: Tables) -> None:
     for job in jobs_without_shadow(db):
         _add_shadow(db, job, job.key or "", job.id + STAND_IN)
     for name, run in runs.items():
-        if half_done := job_to_take_up(db, name, run):
+        if half_done := job_for_old_run_now(db, name, run):
             _add_shadow(db, half_done, RECURRING, half_done.id)
 
 
@@ -63,7 +63,7 @@ def jobs_without_shadow(db: Tables, task: str | None = None) -> list[JobRow]:
     return [job for (job_id,) in ids if (job := db.job(job_id))]
 
 
-def job_to_take_up(db: Tables, task: str, running: OldRun | None) -> JobRow | None:
+def job_for_old_run_now(db: Tables, task: str, running: OldRun | None) -> JobRow | None:
     """The one that the old version's "run now" must go on with, if that is not its own run's."""
     if running and running.job and running.job.key is None:
         return None
