@@ -21,7 +21,7 @@ from .queue import TaskQueue
 from .site import edit_task
 from .terms import RunLost, Terms
 
-_GATHER_SECONDS = 0.001
+_GATHER_SECONDS = 0.002
 _IN_CASE_THE_FIRST_DIES = 0.1
 
 
@@ -44,6 +44,10 @@ class Lane:
     @property
     def is_lost(self) -> bool:
         return any(lock.lost for lock in self.locks)
+
+    @property
+    def was_quick(self) -> bool:
+        return self.ended is not None and (self.ended.ending.duration or 0) < _GATHER_SECONDS
 
 
 def exchange(lanes: list[Lane]) -> None:
@@ -122,33 +126,42 @@ class SharedCommits:
 
     def __init__(self) -> None:
         self.lanes: set[Lane] = set()
+        self.turn_ends = 0.0
         self._mutex = _thread.RLock()
         self._committing = threads.real_lock()
         self._waiting: dict[Lane, Any] = {}
+        self._expected: set[Lane] = set()
+        """Those of the last commit that are not back, and are likely to be soon."""
 
     def exchange(self, lane: Lane) -> None:
-        # After a failure a lane goes alone, so that its trouble is no other's.
-        if len(self.lanes) < 2 or not lane.is_sure:
+        if len(self.lanes) < 2 or not (lane.is_sure or self._may_join(lane)):
             exchange([lane])
             return
         served = threads.real_lock()
         served.acquire()
-        lane.claim, ended = None, lane.ended
+        lane.claim = None
         with self._mutex:
             self._waiting[lane] = served
-            is_first, is_last = len(self._waiting) == 1, len(self._waiting) >= len(self.lanes)
+            self._expected.discard(lane)
+            is_first, is_last = len(self._waiting) == 1, self._expected.isdisjoint(self.lanes)
         # The first keeps the time for all. Others that woke during the commit would only slow it.
         patience = _GATHER_SECONDS if is_first else _IN_CASE_THE_FIRST_DIES
         if is_last or not served.acquire(timeout=patience):
             with self._committing:
                 if lane in self._waiting:
                     self._commit_all()
-        if lane.ended is ended:  # the shared commit failed
+        if not lane.is_sure:  # the shared commit failed
             exchange([lane])
+
+    def _may_join(self, lane: Lane) -> bool:
+        """After a failure a lane goes alone, so that its trouble is no other's."""
+        is_new = lane.ended is None
+        return is_new and all(lane.terms.claims_like(other.terms) for other in list(self.lanes))
 
     def _commit_all(self) -> None:
         with self._mutex:
             batch, self._waiting = self._waiting, {}
+            self._expected = {lane for lane in batch if lane.was_quick}
         try:
             exchange(list(batch))
         except Exception:

@@ -43,6 +43,11 @@ class Terms(NamedTuple):
     on_error: Callable[[BaseException], object] | None = None
     open_log: Callable[[RunRow], RunLog] | None = None
 
+    def claims_like(self, other: Terms) -> bool:
+        mine = (self.trigger, self.slots_by, self.jobs_by)
+        is_same = mine == (other.trigger, other.slots_by, other.jobs_by)
+        return is_same and not (self.by_hand or other.by_hand)
+
     def is_spent(self) -> bool:
         return time.monotonic() >= self.deadline
 

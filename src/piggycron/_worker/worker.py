@@ -67,9 +67,12 @@ class Worker:
                 self._unrecorded.append((os.getpid(), lane))
 
     def _run_jobs(self, lane: Lane, commits: SharedCommits) -> Turn:
-        spec, terms, ends = lane.spec, lane.terms, time.monotonic() + _TURN_SECONDS
+        # Lanes end their turns together, so that their last commits are shared too.
+        if len(commits.lanes) < 2 or time.monotonic() >= commits.turn_ends:
+            commits.turn_ends = time.monotonic() + _TURN_SECONDS
+        spec, terms, ends = lane.spec, lane.terms, commits.turn_ends
         lane.wants_job, is_stalled = not terms.is_over(), False
-        exchange([lane])
+        commits.exchange(lane)
         if lane.claim and spec.concurrency > 1 and terms.on_backlog:
             terms.on_backlog()
         while claim := lane.claim:
