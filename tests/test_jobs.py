@@ -1,6 +1,9 @@
 """Stored schedules, rates, retry control, batches, parallel jobs and results."""
 
+import os
+import random
 import threading
+import time
 import tracemalloc
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -20,6 +23,7 @@ from support import (
     poke,
     run_until_killed,
     running_python,
+    settle,
     wait_for,
 )
 
@@ -367,6 +371,46 @@ PARALLEL = """
     scheduler.start()
     time.sleep(100)
 """
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PIGGYCRON_TEST_LIVES", 100)) // 25))
+def test_jobs_that_block_among_instant_ones_still_run_side_by_side_and_once(scheduler, seed):
+    rng, ran, together = random.Random(seed), [], threading.Barrier(4)
+    kinds = []
+    for _ in range(8):
+        kinds += rng.choices(["instant", "nap", "fail"], [200, 1, 1], k=rng.randrange(200))
+        kinds += ["meet"] * 4
+
+    @scheduler.task(concurrency=4)
+    def task(number, kind):
+        assert current_run().key == str(number)
+        ran.append(number)
+        assert kind != "fail"
+        if kind != "instant":
+            together.wait(30) if kind == "meet" else time.sleep(0.003)
+
+    jobs = enumerate(kinds)
+    task.schedule_many({"key": str(n), "kwargs": {"number": n, "kind": k}} for n, k in jobs)
+    scheduler.poke()
+    wait_for(lambda: len(ran) == len(kinds))
+    settle(scheduler)
+    assert sorted(ran) == list(range(len(kinds)))
+    assert (task.status().failed_jobs, task.status().running) == (kinds.count("fail"), False)
+
+
+def test_under_run_due_one_long_job_does_not_stop_the_other_lanes(scheduler, monkeypatch):
+    monkeypatch.setattr("piggycron._worker.worker._TURN_SECONDS", 0.01)
+    last_has_run = threading.Event()
+
+    @scheduler.task(concurrency=2)
+    def task(number):
+        assert number or last_has_run.wait(30)
+        time.sleep(0.005)
+        if number == 10:
+            last_has_run.set()
+
+    task.schedule_many({"kwargs": {"number": number}} for number in range(11))
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"] * 11
 
 
 def test_parallel_jobs_run_once_or_are_kept_as_failed_through_kills(site, store, tmp_path):

@@ -1,18 +1,14 @@
-"""A lane is one of a task's locks, with the thread that holds it and runs jobs under it.
+"""A lane is one of a task's locks, under which jobs run one after another.
 
-One commit ends a lane's run and starts its next. Lanes that get there together share that commit.
+One commit ends a lane's run and starts its next.
 """
 
 from __future__ import annotations
-
-import _thread
-from typing import Any
 
 from .._model.rows import JobRow, RunRow
 from .._model.spec import TaskSpec
 from .._model.states import JobState, Outcome
 from .._store import Lock, Store
-from .._system import threads
 from . import claims, orders
 from .call import Ended
 from .claims import Claim
@@ -20,9 +16,6 @@ from .journal import write_items
 from .queue import TaskQueue
 from .site import edit_task
 from .terms import RunLost, Terms
-
-_GATHER_SECONDS = 0.002
-_IN_CASE_THE_FIRST_DIES = 0.1
 
 
 class Lane:
@@ -35,7 +28,7 @@ class Lane:
         self.wants_job = True
         self.claim: Claim | None = None
         self.runs: list[RunRow] = []
-        self.alerted = False
+        self.alerted = self.is_stalled = False
         self.is_sure = False
         """Whether we know that no run but ours is recorded as running under this lock."""
         self.attempted: Claim | None = None
@@ -44,10 +37,6 @@ class Lane:
     @property
     def is_lost(self) -> bool:
         return any(lock.lost for lock in self.locks)
-
-    @property
-    def was_quick(self) -> bool:
-        return self.ended is not None and (self.ended.ending.duration or 0) < _GATHER_SECONDS
 
 
 def exchange(lanes: list[Lane]) -> None:
@@ -119,53 +108,3 @@ def _record_late(queue: TaskQueue, job: JobRow | None, ended: Ended) -> None:
         else:
             claims.record(queue, run, ended.ending)
             queue.row.slot_failed &= run.key is not None
-
-
-class SharedCommits:
-    """The lanes of one task in one process."""
-
-    def __init__(self) -> None:
-        self.lanes: set[Lane] = set()
-        self.turn_ends = 0.0
-        self._mutex = _thread.RLock()
-        self._committing = threads.real_lock()
-        self._waiting: dict[Lane, Any] = {}
-        self._expected: set[Lane] = set()
-        """Those of the last commit that are not back, and are likely to be soon."""
-
-    def exchange(self, lane: Lane) -> None:
-        if len(self.lanes) < 2 or not (lane.is_sure or self._may_join(lane)):
-            exchange([lane])
-            return
-        served = threads.real_lock()
-        served.acquire()
-        lane.claim = None
-        with self._mutex:
-            self._waiting[lane] = served
-            self._expected.discard(lane)
-            is_first, is_last = len(self._waiting) == 1, self._expected.isdisjoint(self.lanes)
-        # The first keeps the time for all. Others that woke during the commit would only slow it.
-        patience = _GATHER_SECONDS if is_first else _IN_CASE_THE_FIRST_DIES
-        if is_last or not served.acquire(timeout=patience):
-            with self._committing:
-                if lane in self._waiting:
-                    self._commit_all()
-        if not lane.is_sure:  # the shared commit failed
-            exchange([lane])
-
-    def _may_join(self, lane: Lane) -> bool:
-        """After a failure a lane goes alone, so that its trouble is no other's."""
-        is_new = lane.ended is None
-        return is_new and all(lane.terms.claims_like(other.terms) for other in list(self.lanes))
-
-    def _commit_all(self) -> None:
-        with self._mutex:
-            batch, self._waiting = self._waiting, {}
-            self._expected = {lane for lane in batch if lane.was_quick}
-        try:
-            exchange(list(batch))
-        except Exception:
-            pass  # each lane tries again by itself, and meets the error if it is its own
-        finally:
-            for served in batch.values():
-                served.release()

@@ -44,8 +44,9 @@ class Terms(NamedTuple):
     open_log: Callable[[RunRow], RunLog] | None = None
 
     def claims_like(self, other: Terms) -> bool:
-        mine = (self.trigger, self.slots_by, self.jobs_by)
-        is_same = mine == (other.trigger, other.slots_by, other.jobs_by)
+        """Whether a job that was claimed on either terms may be run on the other."""
+        mine = (self.trigger, self.stop, self.slots_by, self.jobs_by)
+        is_same = mine == (other.trigger, other.stop, other.slots_by, other.jobs_by)
         return is_same and not (self.by_hand or other.by_hand)
 
     def is_spent(self) -> bool:

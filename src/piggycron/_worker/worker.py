@@ -18,7 +18,8 @@ from .call import Ended, call
 from .control import Control
 from .errors import ends_process
 from .lane_locks import try_lane
-from .lanes import Lane, SharedCommits, exchange
+from .lanes import Lane, exchange
+from .sharing import Seat, SharedCommits
 from .site import Listener, Site, run_locks
 from .terms import RunLost, Terms
 
@@ -52,48 +53,48 @@ class Worker:
         return None
 
     def _in_lane(self, lane: Lane) -> Turn:
-        commits = self._commits[os.getpid(), lane.spec.name]
+        commits, seat = self._commits[os.getpid(), lane.spec.name], Seat(lane)
         commits.lanes.add(lane)
         try:
-            return self._run_jobs(lane, commits)
+            return self._run_jobs(seat, commits)
         except RunLost:
-            lane.ended = None
+            seat.lane.ended = None
             raise
         finally:
-            commits.lanes.discard(lane)
-            if lane.ended is None:
-                release(lane.locks)
+            commits.leave(seat)
+            if seat.lane.ended is None:
+                release(seat.lane.locks)
             else:  # while its lock is held, nobody takes the run for interrupted
-                self._unrecorded.append((os.getpid(), lane))
+                self._unrecorded.append((os.getpid(), seat.lane))
 
-    def _run_jobs(self, lane: Lane, commits: SharedCommits) -> Turn:
+    def _run_jobs(self, seat: Seat, commits: SharedCommits) -> Turn:
         # Lanes end their turns together, so that their last commits are shared too.
         if len(commits.lanes) < 2 or time.monotonic() >= commits.turn_ends:
             commits.turn_ends = time.monotonic() + _TURN_SECONDS
-        spec, terms, ends = lane.spec, lane.terms, commits.turn_ends
-        lane.wants_job, is_stalled = not terms.is_over(), False
-        commits.exchange(lane)
-        if lane.claim and spec.concurrency > 1 and terms.on_backlog:
+        spec, terms, ends = seat.lane.spec, seat.lane.terms, commits.turn_ends
+        seat.lane.wants_job = not terms.is_over()
+        commits.exchange(seat)
+        if seat.lane.claim and spec.concurrency > 1 and terms.on_backlog:
             terms.on_backlog()
-        while claim := lane.claim:
+        while claim := (lane := seat.lane).claim:
             monitors.announce(lane.store, spec, Outcome.RUNNING)
-            control = Control(lane.store, spec, claim, terms, lane.locks)
+            control = Control(lane.store, spec, claim, lane.terms, lane.locks)
             ended = lane.ended = call(self._site, control, claim)
-            ending = ended.ending
-            is_stalled = ending.outcome == Outcome.STOPPED or not ending.began
-            is_done = is_stalled or terms.by_hand or terms.is_over()
+            lane.is_stalled = ended.ending.outcome == Outcome.STOPPED or not ended.ending.began
+            is_done = lane.is_stalled or terms.by_hand or terms.is_over()
             wants_job = not is_done and time.monotonic() < ends
             # A kill in a listener must cost neither this job nor the next.
             lane.wants_job = wants_job and not isinstance(spec.func, Listener)
-            terms.persist(lambda: commits.exchange(lane))
+            terms.persist(lambda: commits.exchange(seat))
             if isinstance(spec.func, Listener):
                 self._tell(spec.func, ended)
                 lane.wants_job = wants_job and not (lane.alerted or terms.is_over())
                 if lane.wants_job:
-                    terms.persist(lambda: exchange([lane]))
+                    terms.persist(lambda: commits.exchange(seat))
         has_expired = bool(lane.runs) and lane.runs[-1].outcome == Outcome.EXPIRED
         was_cut_short = not lane.wants_job or lane.alerted or has_expired
-        return Turn(lane.runs, was_cut_short and not (is_stalled or terms.by_hand), is_stalled)
+        is_over = lane.is_stalled or terms.by_hand
+        return Turn(lane.runs, was_cut_short and not is_over, lane.is_stalled)
 
     def _tell(self, listener: Listener, ended: Ended) -> None:
         try:
