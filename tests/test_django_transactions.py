@@ -298,6 +298,69 @@ def test_before_migrate_jobs_are_stored_at_the_commit_and_the_site_is_told(serve
     output = shop.run(code, status=None)
     assert "3 ['kept', 'by hand']" in output
     assert output.count("manage.py migrate piggycron --database=default") == 1
+    assert "piggycron_outbox" not in shop.manage("piggycron", "run", status=None)
+
+
+@pytest.mark.parametrize("server", [None, "postgresql", "mariadb"])
+def test_a_transaction_on_a_replica_is_not_told_to_migrate(server, shop, request):
+    if server:
+        use_server(shop, request.getfixturevalue(server))
+        shop.manage("migrate")
+    options = {
+        None: {"init_command": "PRAGMA query_only = 1"},
+        "postgresql": {"options": "-c default_transaction_read_only=on"},
+        "mariadb": {"init_command": "SET SESSION TRANSACTION READ ONLY"},
+    }[server]
+    shop.add("settings.py", f"DATABASES['other'] = DATABASES['default'] | {{'OPTIONS': {options}}}")
+    code = "with atomic('other'), atomic(): on_commit(int, 'other'); write(); mark.enqueue('kept')"
+    assert "migrate" not in shop.run(code, status=None)
+    assert shop.marks() == ["kept"]
+
+
+def test_a_router_that_works_only_in_requests_stops_nothing(shop):
+    result_id = shop.run(KILLED_AT_COMMIT, KILLED).split()[0]
+    router = """
+        class Tenants:
+            def db_for_write(self, model, **hints):
+                raise LookupError("no tenant")
+        DATABASE_ROUTERS = [Tenants()]
+    """
+    shop.add("settings.py", router)
+    code = f"print(mark.get_result({result_id!r}).status, remind.cancel('k'))"
+    assert shop.run(code) == "READY False"
+    assert shop.marks() == ["kept"]
+
+
+def test_a_leftover_is_found_while_the_sites_pool_has_no_connection_to_give(shop, postgresql):
+    use_server(shop, postgresql)
+    shop.manage("migrate")
+    result_id = shop.run(KILLED_AT_COMMIT, KILLED).split()[0]
+    shop.add("settings.py", "DATABASES['default']['OPTIONS'] = {'pool': True}")
+    code = f"""
+        from unittest.mock import Mock
+        from django.db import connections
+        pool = Mock(**{{"getconn.side_effect": die}})
+        connections["default"]._connection_pools["default"] = pool
+        print(mark.get_result({result_id!r}).status, remind.cancel("k"), jobs())
+    """
+    assert shop.run(code) == "READY False ['kept']"
+
+
+def test_a_site_that_reads_uncommitted_rows_gets_no_job_from_a_rollback(shop, mariadb):
+    use_server(shop, mariadb)
+    options = {"isolation_level": "read uncommitted"}
+    shop.add("settings.py", f"DATABASES['default']['OPTIONS'] = {options}")
+    shop.manage("migrate")
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        with atomic(), ThreadPoolExecutor() as pool:
+            mark.enqueue("rolled back")
+            pool.submit(atomic(mark.enqueue), "kept").result()
+            remind.cancel("k")
+            transaction.set_rollback(True)
+    """
+    shop.run(code)
+    assert shop.marks() == ["kept"]
 
 
 def test_a_read_only_transaction_on_postgresql_goes_on(shop, postgresql):

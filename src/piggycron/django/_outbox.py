@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from django.apps import apps
-from django.db import Error, connections, router
+from django.db import DEFAULT_DB_ALIAS, Error, connections, router
 
 from .._dispatch.dispatcher import Dispatcher
 from .._store import StoreError, Tables
@@ -34,7 +34,10 @@ _NOTE_RETRY = 5.0
 
 def home_database() -> str:
     """Where the site's routers would put a job."""
-    return router.db_for_write(apps.get_model("piggycron", "OutboxRow"))
+    try:
+        return router.db_for_write(apps.get_model("piggycron", "OutboxRow"))
+    except Exception:  # one may need a request's tenant, or forbid writes in a GET
+        return DEFAULT_DB_ALIAS
 
 
 class Outbox:
@@ -56,7 +59,7 @@ class Outbox:
         try:
             table.insert(connection, self._store_name(connection.alias), entry, parts)
         except Refused as refusal:
-            if not _sqlite.is_busy(refusal.args[0]):
+            if not (_sqlite.is_busy(error := refusal.args[0]) or table.is_read_only(error)):
                 self._complain_of_table(connection.alias, refusal)
             raise
         self._unmoved.setdefault(connection, set()).add(entry.id)
@@ -179,7 +182,7 @@ class Outbox:
         try:
             yield
         except (StoreError, Error) as error:
-            if not _sqlite.is_busy(error):
+            if not (_sqlite.is_busy(error) or table.is_missing(error)):
                 message = f"any jobs in {table.TABLE} of the database {alias!r} must wait: {error}"
                 self._dispatcher.complaints.complain(f"outbox {alias}", message)
 

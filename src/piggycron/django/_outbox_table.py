@@ -21,7 +21,7 @@ TABLE = "piggycron_outbox"
 LATEST = 2**63 - 1
 
 _ID_LENGTH = 24
-_MYSQL_REFUSALS = (1142, 1290, 1792, 1836)  # no right to write, or read-only
+_NO_RIGHT = 1142  # on MySQL
 
 
 class Refused(Exception):
@@ -58,7 +58,10 @@ def _read_entry(row_id: str, text: str) -> Entry:
 def own_connection(alias: str) -> Iterator[Any]:
     """One that sees only what is committed, whatever the calling thread is in the middle of."""
     connection = connections.create_connection(alias)
-    connection.settings_dict = {**connection.settings_dict, "AUTOCOMMIT": True}
+    # Not from a pool, whose connections may all be held by callers like ours.
+    options = {**connection.settings_dict["OPTIONS"]}
+    options.pop("pool", None)
+    connection.settings_dict = {**connection.settings_dict, "AUTOCOMMIT": True, "OPTIONS": options}
     with closing(connection):
         yield connection
 
@@ -98,9 +101,25 @@ def _harmless(connection: Any) -> Iterator[None]:
 
 
 def _ends_only_its_statement(error: DatabaseError) -> bool:
-    if name := _sqlite.error_name(error):
-        return _sqlite.is_busy(error) or name.startswith(("SQLITE_ERROR", "SQLITE_READONLY"))
-    return isinstance(error, ProgrammingError) or any(n in error.args[:1] for n in _MYSQL_REFUSALS)
+    if _sqlite.is_busy(error) or is_read_only(error):
+        return True
+    return isinstance(error, ProgrammingError) or _code(error) in ("SQLITE_ERROR", _NO_RIGHT)
+
+
+def _code(error: BaseException) -> object:
+    """SQLite's name for the error, MySQL's number, or PostgreSQL's state."""
+    if error.args and isinstance(error.args[0], int):
+        return error.args[0]
+    state = getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
+    return state or "_".join(_sqlite.error_name(error).split("_")[:2])
+
+
+def is_read_only(error: BaseException) -> bool:
+    return _code(error) in ("SQLITE_READONLY", "25006", 1290, 1792, 1836)
+
+
+def is_missing(error: BaseException) -> bool:
+    return _code(error) in ("42P01", 1146) or f"no such table: {TABLE}" in str(error)
 
 
 def _select(connection: Any, columns: str, column: str, among: list[str], *more: Any) -> list[Any]:
@@ -118,7 +137,10 @@ def _owners(connection: Any, stores: Collection[str]) -> list[str]:
 
 
 def rows(connection: Any, stores: Collection[str], through: int = LATEST) -> dict[str, int]:
-    """The id of each, and its job's number of parts."""
+    """The id of each that is committed, and its job's number of parts."""
+    with connection.cursor() as cursor:
+        if getattr(connection, "isolation_level", None) == "read uncommitted":  # only on MySQL
+            cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # for one statement
     owners = _owners(connection, stores)
     return dict(_select(connection, "id, parts", "owner", owners, "written_at <= %s", through))
 
