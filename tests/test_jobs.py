@@ -5,11 +5,13 @@ import random
 import threading
 import time
 import tracemalloc
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
+from unittest.mock import Mock
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -21,6 +23,7 @@ from support import (
     lines,
     outcomes,
     poke,
+    python,
     run_until_killed,
     running_python,
     settle,
@@ -411,6 +414,45 @@ def test_under_run_due_one_long_job_does_not_stop_the_other_lanes(scheduler, mon
 
     task.schedule_many({"kwargs": {"number": number}} for number in range(11))
     assert [run.outcome for run in scheduler.run_due()] == ["ok"] * 11
+
+
+def test_callers_that_share_commits_each_get_their_own_runs(tmp_path):
+    scheduler, ran = Scheduler(tmp_path, max_threads=1), defaultdict(set)
+    work = lambda: ran[threading.current_thread()].add(current_run().key)  # noqa: E731
+    scheduler.add(work, name="task", concurrency=2).schedule_many([{}] * 400)
+
+    def run_due(_):
+        returned = {run.key for run in scheduler.run_due()}
+        return returned == ran.pop(threading.current_thread(), set())
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run_due, range(2))) == [True, True]
+
+
+def test_ctrl_c_between_a_claim_and_its_call_costs_no_job(scheduler, monkeypatch):
+    task = scheduler.add(lambda: None, name="task")
+    task.schedule(key="k")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("piggycron._worker.worker.Control", Mock(side_effect=KeyboardInterrupt))
+        scheduler.run_due()
+    assert task.job("k").state == "waiting"
+    assert [run.outcome for run in scheduler.run_due()] == ["ok"]
+
+
+@pytest.mark.parametrize("callers", [1, 2])
+def test_a_gevent_script_runs_parallel_jobs_and_ends(tmp_path, callers):
+    code = f"""
+        from gevent import monkey; monkey.patch_all()
+        import gevent, sys, time
+        from piggycron import Scheduler
+        scheduler = Scheduler(sys.argv[1])
+        task = scheduler.add(lambda: time.sleep(0.005), name="task", concurrency=4)
+        task.schedule_many([{{}}] * 200)
+        calls = [gevent.spawn(scheduler.run_due) for _ in range({callers})]
+        print(sum(len(call.get()) for call in calls))
+    """
+    done = python(code, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "200\n")
 
 
 def test_parallel_jobs_run_once_or_are_kept_as_failed_through_kills(site, store, tmp_path):

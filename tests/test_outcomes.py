@@ -29,6 +29,7 @@ from support import (
 from werkzeug.local import LocalProxy
 
 from piggycron import Scheduler, SchedulerMiddleware, StoreError, current_run
+from piggycron._worker import lanes
 
 
 class DetachedRow:
@@ -136,6 +137,21 @@ def test_a_commit_that_went_through_but_seemed_to_fail_repeats_nothing(postgresq
     scheduler.run_due()
     assert done == [1, -1, 2, -2, 3, -3]
     assert outcomes(task) == ["ok"] * 3
+
+
+def test_a_first_claim_that_went_through_but_seemed_to_fail_loses_no_job(scheduler, monkeypatch):
+    task, edit_task = scheduler.add(lambda: None, name="task"), lanes.edit_task
+
+    def lose_the_answer(*arguments):
+        edit_task(*arguments)
+        raise StoreError("the connection was lost")
+
+    task.schedule(key="k")
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
+        patch.setattr(lanes, "edit_task", lose_the_answer)
+        scheduler.run_due()
+    scheduler.run_due()
+    assert (outcomes(task), task.job("k").state) == (["stopped", "ok"], "done")
 
 
 @pytest.fixture

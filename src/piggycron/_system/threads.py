@@ -7,14 +7,15 @@ import atexit
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from .hosts import gevent_monkey
 from .locks import in_forked_child
 
 _starting: set[object] = set()
+"""Threads that are starting, or under gevent ending."""
 in_forked_child(_starting.clear)
 
 
@@ -38,6 +39,21 @@ def acquire(lock: _thread.LockType, seconds: float) -> bool:
     return taken
 
 
+def holding(lock: _thread.LockType) -> AbstractContextManager[object]:
+    """The bare lock where it can be, since Ctrl+C cannot then leave it taken."""
+    return _holding_politely(lock) if gevent_monkey() else lock
+
+
+@contextmanager
+def _holding_politely(lock: _thread.LockType) -> Iterator[None]:
+    while not acquire(lock, 1):
+        pass
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def running_loop() -> Any:
     """This thread's event loop, if it has one. It does not import asyncio."""
     with suppress(RuntimeError, KeyError, AttributeError):
@@ -52,6 +68,8 @@ def start_thread(work: Callable[[], object]) -> None:
         _starting.discard(begin)
         work()
 
+    if gevent_monkey():  # two threads that make their first hubs at once deadlock in this import
+        sys.modules["gevent"].get_hub()
     _starting.add(begin)
     try:
         _original("start_new_thread")(_without_leaking_hub if gevent_monkey() else _named, (begin,))
@@ -83,8 +101,12 @@ def _without_leaking_hub(work: Callable[[], object]) -> None:
     try:
         work()
     finally:
-        gevent.sleep(0.001)  # lets it finish the closes that it has put off
-        hub.destroy(destroy_loop=True)
+        _starting.add(work)  # the interpreter must not end in the middle of this either
+        try:
+            gevent.sleep(0.001)  # lets it finish the closes that it has put off
+            hub.destroy(destroy_loop=True)
+        finally:
+            _starting.discard(work)
 
 
 class Helper:

@@ -41,7 +41,7 @@ def claim(queue: TaskQueue, terms: Terms, locks: list[int]) -> list[Claim]:
     """Start a run under each of these locks, as far as jobs are due."""
     claims: list[Claim] = []
     limiter = job_limiter(queue)
-    if locks and not (queue.paused or terms.by_hand):
+    if not (queue.paused or terms.by_hand):
         take_due_slots(queue, min(terms.slots_by, queue.now))
     while len(claims) < len(locks) and len(queue.finished) < _EXPIRIES_AT_ONCE:
         jobs = _next_jobs(queue, terms, len(locks) - len(claims))
@@ -57,11 +57,12 @@ def claim(queue: TaskQueue, terms: Terms, locks: list[int]) -> list[Claim]:
                 claims.append(_start(queue, job, run, limiter))
         if not jobs:
             break
-    if limiter and (until := limiter.opens_at(queue.db)):
-        queue.row.rate_until = until
-    elif limiter:
-        queue.row.rate_until = min(queue.row.rate_until, queue.now)
     return claims
+
+
+def note_rate(queue: TaskQueue) -> None:
+    if limiter := job_limiter(queue):
+        queue.row.rate_until = limiter.opens_at(queue.db) or min(queue.row.rate_until, queue.now)
 
 
 def _next_jobs(queue: TaskQueue, terms: Terms, count: int) -> list[JobRow]:

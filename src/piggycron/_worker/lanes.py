@@ -5,6 +5,8 @@ One commit ends a lane's run and starts its next.
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from .._model.rows import JobRow, RunRow
 from .._model.spec import TaskSpec
 from .._model.states import JobState, Outcome
@@ -48,8 +50,8 @@ def exchange(lanes: list[Lane]) -> None:
         for lane in lanes:
             lane.is_sure = False
         raise
-    first.runs += queue.finished
     for lane in lanes:
+        lane.runs += [run for run in queue.finished if run.lock == lane.number]
         lane.ended, lane.attempted, lane.claim = None, None, found.get(lane.number)
         lane.is_sure, lane.alerted = True, queue.alerted
 
@@ -70,12 +72,16 @@ def _exchange(queue: TaskQueue, lanes: list[Lane]) -> tuple[TaskQueue, dict[int,
     wanting = [
         lane for lane in lanes if lane.wants_job and not (lane.is_lost or lane.number in found)
     ]
-    terms = (wanting or lanes)[0].terms
-    if terms.by_hand and wanting:
-        orders.run_now(queue)
-    numbers = [] if queue.alerted and endings else [lane.number for lane in wanting]
-    for lane, claim in zip(wanting, claims.claim(queue, terms, numbers), strict=False):
-        found[lane.number] = lane.attempted = claim
+    if queue.alerted:  # turns that have run a job end here, so that the problem is delivered
+        wanting = [lane for lane in wanting if not lane.ended]
+    for _, group in groupby(wanting, lambda lane: lane.terms.for_claims):
+        alike = list(group)
+        if (terms := alike[0].terms).by_hand:
+            orders.run_now(queue)
+        numbers = [lane.number for lane in alike]
+        for lane, claim in zip(alike, claims.claim(queue, terms, numbers), strict=False):
+            found[lane.number] = lane.attempted = claim
+    claims.note_rate(queue)
     if queue.row.runs > runs_before:
         db.prune_runs(queue.row.name, queue.row.runs, queue.row.runs - runs_before)
     return queue, found

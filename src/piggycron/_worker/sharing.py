@@ -43,14 +43,17 @@ class SharedCommits:
         self._swaps = 0
 
     def leave(self, seat: Seat) -> None:
-        with self._mutex:
+        with threads.holding(self._committing), self._mutex:
+            if seat in self._waiting:
+                self._waiting.remove(seat)
             self.lanes.discard(seat.lane)
             self._wake_dozing()
 
     def exchange(self, seat: Seat) -> None:
         """Have the seat's ended run recorded, and leave it with a claim if there is one."""
         lane = seat.lane
-        if len(self.lanes) < 2 or not (lane.is_sure or self._may_join(lane)):
+        # After a failure a lane goes alone, so that its trouble is no other's.
+        if len(self.lanes) < 2 or (lane.ended and not lane.is_sure):
             exchange([lane])
             return
         with self._mutex:
@@ -66,25 +69,20 @@ class SharedCommits:
             seat.keeps_time = not any(other.keeps_time for other in self._waiting)
             self._waiting.append(seat)
         if is_last:
-            with self._committing:
+            with threads.holding(self._committing):
                 if seat in self._waiting:
                     self._commit_all(leader=seat)
         self._sleep(seat)
         if not seat.lane.is_sure:  # the shared commit failed
             exchange([seat.lane])
 
-    def _may_join(self, lane: Lane) -> bool:
-        """After a failure a lane goes alone, so that its trouble is no other's."""
-        is_new = lane.ended is None
-        return is_new and all(lane.terms.claims_like(other.terms) for other in list(self.lanes))
-
     def _sleep(self, seat: Seat) -> None:
         # Only one wakes often, since each that wakes slows the thread that is working.
         patience = _GATHER_SECONDS if seat.keeps_time else _IN_CASE_THE_TIMEKEEPER_DIES
         swaps = self._swaps
-        while not seat.served.acquire(timeout=patience):
+        while not threads.acquire(seat.served, patience):
             if swaps == self._swaps:
-                with self._committing:
+                with threads.holding(self._committing):
                     self._wake_dozing()
                     if seat in self._waiting or seat.keeps_time:
                         self._commit_all(leader=None)
@@ -122,4 +120,4 @@ def _took(lane: Lane) -> float:
 
 
 def _may_swap(lane: Lane, other: Lane) -> bool:
-    return _took(lane) < _WAKING_SECONDS and lane.terms.claims_like(other.terms)
+    return _took(lane) < _WAKING_SECONDS and lane.terms.for_claims == other.terms.for_claims

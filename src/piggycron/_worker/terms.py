@@ -43,11 +43,10 @@ class Terms(NamedTuple):
     on_error: Callable[[BaseException], object] | None = None
     open_log: Callable[[RunRow], RunLog] | None = None
 
-    def claims_like(self, other: Terms) -> bool:
-        """Whether a job that was claimed on either terms may be run on the other."""
-        mine = (self.trigger, self.stop, self.slots_by, self.jobs_by)
-        is_same = mine == (other.trigger, other.stop, other.slots_by, other.jobs_by)
-        return is_same and not (self.by_hand or other.by_hand)
+    @property
+    def for_claims(self) -> tuple[object, ...]:
+        """Where these are equal, a job that was claimed on one's terms may be run on another's."""
+        return self.trigger, self.stop, self.slots_by, self.jobs_by, self.by_hand
 
     def is_spent(self) -> bool:
         return time.monotonic() >= self.deadline

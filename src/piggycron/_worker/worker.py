@@ -24,7 +24,7 @@ from .site import Listener, Site, run_locks
 from .terms import RunLost, Terms
 
 _TURN_SECONDS = 1.0
-_NEVER_CALLED = Ending(Outcome.STOPPED, "the store was in trouble before it began")
+_NEVER_CALLED = Ending(Outcome.STOPPED, "its worker was in trouble before it began")
 
 
 class Turn(NamedTuple):
@@ -58,14 +58,22 @@ class Worker:
         try:
             return self._run_jobs(seat, commits)
         except RunLost:
-            seat.lane.ended = None
+            seat.lane.ended = seat.lane.claim = seat.lane.attempted = None
             raise
         finally:
             commits.leave(seat)
-            if seat.lane.ended is None:
-                release(seat.lane.locks)
-            else:  # while its lock is held, nobody takes the run for interrupted
-                self._unrecorded.append((os.getpid(), seat.lane))
+            self._let_go(seat.lane)
+
+    def _let_go(self, lane: Lane) -> None:
+        if uncalled := lane.claim:  # as after Ctrl+C
+            lane.ended = Ended(uncalled, uncalled.run, _NEVER_CALLED)
+        if lane.ended is None and lane.attempted is None:
+            release(lane.locks)
+            return
+        # While its lock is held, nobody takes the run for interrupted.
+        self._unrecorded.append((os.getpid(), lane))
+        if uncalled:
+            self.record_leftovers()
 
     def _run_jobs(self, seat: Seat, commits: SharedCommits) -> Turn:
         # Lanes end their turns together, so that their last commits are shared too.
@@ -79,6 +87,7 @@ class Worker:
         while claim := (lane := seat.lane).claim:
             monitors.announce(lane.store, spec, Outcome.RUNNING)
             control = Control(lane.store, spec, claim, lane.terms, lane.locks)
+            lane.claim = None
             ended = lane.ended = call(self._site, control, claim)
             lane.is_stalled = ended.ending.outcome == Outcome.STOPPED or not ended.ending.began
             is_done = lane.is_stalled or terms.by_hand or terms.is_over()
