@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import pytest
 from servers import HOSTS, cgi, gunicorn, litespeed, mod_wsgi, serving, uwsgi, uwsgi_without_threads
-from support import get, is_alive, lines, wait_for
+from support import get, is_alive, lines, python, wait_for
 
 from piggycron import Scheduler
 from piggycron._doctor import examine
@@ -448,3 +448,19 @@ def test_schedules_rates_deferrals_and_results_work_without_threads(host, folder
         get(server.port, "/begin")
         wait_for(lambda: get(server.port) and results() == [1, 4, 9])
     assert sorted(lines(folder / "items")) == [f"{n} {item}" for n in "123" for item in "12"]
+
+
+@pytest.mark.parametrize("callers", [1, 2])
+def test_a_gevent_script_runs_parallel_jobs_and_ends(tmp_path, callers):
+    code = f"""
+        from gevent import monkey; monkey.patch_all()
+        import gevent, sys, time
+        from piggycron import Scheduler
+        scheduler = Scheduler(sys.argv[1])
+        task = scheduler.add(lambda: time.sleep(0.005), name="task", concurrency=4)
+        task.schedule_many([{{}}] * 200)
+        calls = [gevent.spawn(scheduler.run_due) for _ in range({callers})]
+        print(sum(len(call.get()) for call in calls))
+    """
+    done = python(code, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "200\n")

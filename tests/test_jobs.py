@@ -23,7 +23,6 @@ from support import (
     lines,
     outcomes,
     poke,
-    python,
     run_until_killed,
     running_python,
     settle,
@@ -437,22 +436,6 @@ def test_ctrl_c_between_a_claim_and_its_call_costs_no_job(scheduler, monkeypatch
         scheduler.run_due()
     assert task.job("k").state == "waiting"
     assert [run.outcome for run in scheduler.run_due()] == ["ok"]
-
-
-@pytest.mark.parametrize("callers", [1, 2])
-def test_a_gevent_script_runs_parallel_jobs_and_ends(tmp_path, callers):
-    code = f"""
-        from gevent import monkey; monkey.patch_all()
-        import gevent, sys, time
-        from piggycron import Scheduler
-        scheduler = Scheduler(sys.argv[1])
-        task = scheduler.add(lambda: time.sleep(0.005), name="task", concurrency=4)
-        task.schedule_many([{{}}] * 200)
-        calls = [gevent.spawn(scheduler.run_due) for _ in range({callers})]
-        print(sum(len(call.get()) for call in calls))
-    """
-    done = python(code, tmp_path)
-    assert (done.returncode, done.stdout) == (0, "200\n")
 
 
 def test_parallel_jobs_run_once_or_are_kept_as_failed_through_kills(site, store, tmp_path):
