@@ -213,8 +213,12 @@ class SQLite(Connection):
         )
         self._close = weakref.finalize(self, self._db.close)
         self._close.atexit = False  # runs that stop at exit still have to be recorded
+        # The first read rolls back what a kill left. In the default mode it would then delete the
+        # journal, which Windows refuses while another process has that open.
+        self.execute("PRAGMA locking_mode = EXCLUSIVE")
         # No WAL, which is unsafe on network storage. A kept journal needs no new disk space.
         self.execute("PRAGMA journal_mode = PERSIST")
+        self.execute("PRAGMA locking_mode = NORMAL")  # the read below lets go of the lock
         self.execute(f"PRAGMA journal_size_limit = {2 * _RESERVE}")
         self.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'OFF'}")
         self.execute("PRAGMA secure_delete = OFF")  # wiping freed pages would take journal space
