@@ -189,6 +189,7 @@ def test_a_step_that_a_shutdown_cuts_off_inside_a_transaction_is_in_doubt(
 
     @scheduler.task
     async def task():
+        await current_run().step("first", int)
         await current_run().step("pay", lambda: began.set() or asyncio.sleep(600))
 
     task.schedule()

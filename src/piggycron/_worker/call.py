@@ -129,8 +129,8 @@ class _Call:
 
     def _error_is_hidden(self) -> bool:
         """A context such as a transaction must keep the work that the job counts as done."""
-        failure = self._control.stopped or self._error
-        if isinstance(failure, Stop) and failure.is_pause:
+        failure, progress = self._control.stopped or self._error, self._parts.progress
+        if isinstance(failure, Stop) and failure.is_pause and not (progress and progress.broken):
             return True
         return failure is not None and self._has_progress() and not ends_process(failure)
 

@@ -48,7 +48,7 @@ class Progress:
         self._control = control
         self.has_finished_work = False
         self.broken: str | None = None
-        """The first step or item that failed or was cancelled part way."""
+        """The first step or item that failed or was stopped part way."""
 
     def name_call(self, call: str) -> str:
         """A call is named by what encloses it, and by how often it has been made there."""
@@ -70,12 +70,10 @@ class Progress:
         return "\n".join(ends) or None
 
     def _half_committed(self) -> str | None:
-        stop = self._control.stopped
-        is_committed = self.has_finished_work or (stop is not None and stop.is_pause)
-        if self.broken is None or not (is_committed and self._control.may_roll_back):
+        if self.broken is None or not (self.has_finished_work and self._control.may_roll_back):
             return None
         return (
-            f"{self.broken!r:.200} ended part way. Its context saw no error, so as to keep any "
+            f"{self.broken!r:.200} ended part way. Its context saw no error, so as to keep the "
             "work that was finished, and may have kept a part of this too"
         )
 
@@ -150,7 +148,7 @@ class Progress:
                 if stop := control.standing_stop():
                     raise control.stop(stop)
                 began = True
-                await self._call(scope, item.value, action)
+                await self._call(scope, item.value or "an item", action)
                 self._finish(item._replace(state=ItemState.DONE, value=None))
             except BaseException as error:
                 stop = scope.cut_by
@@ -185,7 +183,7 @@ class Progress:
         return awaiting.branches.waiting_for(scope) if awaiting else nullcontext()
 
     async def _call(
-        self, scope: Scope, title: str | None, func: Callable[..., Any], *args: object
+        self, scope: Scope, title: str, func: Callable[..., Any], *args: object
     ) -> Any:
         control, result = self._control, None
         try:
@@ -202,12 +200,11 @@ class Progress:
                 check_ran(result, was_awaited=True)
         except BaseException as error:
             if control.is_forked() or not is_clean_exit(error):
-                # The task chooses where it yields, but not where it is cancelled.
-                if not (isinstance(error, Stop) and error.is_pause):
-                    self.broken = self.broken or title
+                self.broken = self.broken or title
                 raise
             result = None
         if scope.cut_by is not None:  # the function caught our Stop, and so did not finish
+            self.broken = self.broken or title
             raise scope.cut_by
         return result
 
