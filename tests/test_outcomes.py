@@ -4,9 +4,9 @@ import sqlite3
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import Decimal
 
 import click
@@ -230,6 +230,45 @@ def test_a_failed_parts_writes_are_rolled_back_or_else_are_in_doubt(transactiona
     assert [doubt.detail[:18] for doubt in task.doubts()] == ["'0' ended part way"]
 
 
+@pytest.mark.parametrize("call", ["step", "each"])
+@pytest.mark.parametrize("way", ["defer", "checkpoint", "inner step", "caught"])
+@pytest.mark.parametrize("has_finished_work", [False, True])
+def test_the_writes_of_a_part_that_yields_are_rolled_back_or_else_are_in_doubt(
+    transactional, call, way, has_finished_work
+):
+    scheduler, rows = transactional
+
+    def give_way(run):
+        if way == "defer":
+            run.defer("1ms")
+        task.pause()
+        with suppress(BaseException) if way == "caught" else nullcontext():
+            run.step("inner", int) if way == "inner step" else run.checkpoint()
+
+    def transfer(name):
+        scheduler.pending.append("debit")
+        if not task.history():
+            give_way(current_run())
+        scheduler.pending += ["credit"] * bool(task.history())
+
+    @scheduler.task
+    def task():
+        if has_finished_work:
+            current_run().step("first", int)
+        if call == "each":
+            current_run().each(["pay"], transfer, in_doubt="repeat")
+        else:
+            current_run().step("pay", transfer, "pay")
+
+    task.schedule()
+    wait_for(lambda: (scheduler.run_due(), task.resume(), "ok" in outcomes(task))[-1])
+    doubts = [doubt.detail[:20] for doubt in task.doubts()]
+    if has_finished_work:
+        assert doubts == ["'pay' ended part way"]
+    else:
+        assert (rows, doubts) == (["debit", "credit"], [])
+
+
 @pytest.mark.parametrize(
     ("commits", "killed_at", "doubts"), [(True, 2, 1), (True, 0, 0), (False, 2, 0)]
 )
@@ -301,7 +340,10 @@ def test_a_job_that_defers_for_days_is_healthy_while_it_gets_somewhere(deploy, c
 
 
 @pytest.mark.parametrize("job", [{}, {"every": "7d"}], ids=["one-off", "slot"])
-def test_run_now_takes_up_a_failed_job_that_has_a_key(deploy, job):
+@pytest.mark.parametrize(
+    "kwargs", [{}, {"language": "en"}, {"since": date(2030, 1, 1), "lists": ("news", "offers")}]
+)
+def test_run_now_takes_up_a_failed_job_that_makes_the_same_call(deploy, job, kwargs):
     scheduler, sent = deploy(), []
 
     def send(number):
@@ -309,21 +351,25 @@ def test_run_now_takes_up_a_failed_job_that_has_a_key(deploy, job):
         sent.append(number)
 
     @scheduler.task
-    def task():
-        current_run().each(range(3), send, in_doubt="skip")
+    def task(language="en", lists=("news", "offers"), since=date(2030, 1, 1), how=send, **more):
+        current_run().each(range(3), how, in_doubt="skip")
 
-    task.schedule(key="january", **job)
+    task.schedule(key="january", kwargs=kwargs, **job)
     scheduler.run_due()
     task.run_now()
     scheduler.run_due()
     assert (sent, task.job("january").state) == ([0, 2, 1], "done")
 
 
-def test_run_now_leaves_a_failed_job_with_other_arguments_alone(deploy):
+@pytest.mark.parametrize("kwargs", [{"n": 0}, {"n": 1, "other": 1}, {"how": None}])
+def test_run_now_leaves_a_failed_job_with_other_arguments_alone(deploy, kwargs):
     scheduler = deploy()
-    work = lambda n=1: current_run().each([n], lambda n: 1 / n, in_doubt="skip")  # noqa: E731
-    task = scheduler.add(work, name="task")
-    task.schedule(key="k", kwargs={"n": 0})
+
+    @scheduler.task
+    def task(n=1, how=print, **more):
+        current_run().each([n], lambda n: 1 / len(task.history()), in_doubt="skip")
+
+    task.schedule(key="k", kwargs=kwargs)
     scheduler.run_due()
     task.run_now()
     scheduler.run_due()

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .._model import transitions
+from .._model.calls import is_default_call
 from .._model.rows import JobRow, ScheduleRow, new_id, new_ids
 from .._model.schedules import Rule
 from .._model.states import JobState, Wait
@@ -120,7 +121,9 @@ def job_to_take_up(queue: TaskQueue) -> JobRow | None:
     """The job that "run now" goes on with, in place of a fresh one."""
     jobs = queue.db.jobs_with_key(queue.row.name, None)
     under_way = [job for job in jobs if job.state != JobState.FAILED]
-    return next(iter(under_way or jobs), None) or queue.db.half_done_job(queue.row.name)
+    half_done = queue.db.half_done_jobs(queue.row.name)
+    alike = (job for job in half_done if is_default_call(queue.spec, job.kwargs))
+    return next(iter(under_way or jobs or alike), None)
 
 
 def run_now(queue: TaskQueue) -> None:

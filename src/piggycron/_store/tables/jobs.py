@@ -11,6 +11,7 @@ from ..._model.states import JobState, Wait
 from .rows import Rows, among, chunks, key_is
 
 _PRIORITIES_BY_INDEX = 10
+_JOBS_AT_ONCE = 20
 _STATES = {state.value: state for state in JobState}
 _WAITS = {wait.value: wait for wait in Wait}
 _STATE_AT = JobRow._fields.index("state")
@@ -75,11 +76,16 @@ class Jobs(Rows):
         clauses = "WHERE state = 'waiting' AND task = ? ORDER BY due_at, id LIMIT 1"
         return next(iter(self._jobs(clauses, task)), None)
 
-    def half_done_job(self, task: str) -> JobRow | None:
-        """One with progress that a call with no arguments could repeat."""
-        clauses = """WHERE state IN ('running', 'waiting', 'failed') AND task = ? AND resumable = 1
-            AND kwargs = '{}' ORDER BY id LIMIT 1"""
-        return next(iter(self._jobs(clauses, task)), None)
+    def half_done_jobs(self, task: str) -> Iterator[JobRow]:
+        """Oldest first, and a few at a time, since their arguments may be large."""
+        rows = self.execute(
+            "SELECT id FROM piggycron_v2_jobs WHERE state IN ('running', 'waiting', 'failed') "
+            "AND task = ? AND resumable = 1",
+            (task,),
+        )
+        ids = sorted(job_id for (job_id,) in rows)
+        for start in range(0, len(ids), _JOBS_AT_ONCE):
+            yield from sorted(self.jobs_with_ids(ids[start : start + _JOBS_AT_ONCE]).values())
 
     def due_jobs(self, task: str, by: float, limit: int) -> list[JobRow]:
         """Highest priority first. One priority at a time, so that no backlog has to be sorted."""
