@@ -5,6 +5,7 @@ import random
 import shutil
 import sqlite3
 import subprocess
+import threading
 import time
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -67,7 +68,8 @@ def declare(store, folder):
     def held(n):
         current_run().step("first", lambda: note(f"held {n}"))
         while not (folder / "go").exists():
-            current_run().checkpoint()
+            if (folder / "ordered").exists():  # so that we see several orders at once
+                current_run().checkpoint()
             time.sleep(0.01)
 
     @scheduler.task
@@ -395,12 +397,17 @@ tasks["hourly"]._spec = tasks["hourly"]._spec._replace(func=lambda: print(flush=
     assert lines(tmp_path / "done").count("hourly") == 3
 
 
+CANCEL_AND_SCHEDULE = "cancel('k'); tasks['held'].schedule(key='k', kwargs={'n': 2})"
+
+
 @pytest.mark.parametrize(
     ("order", "history", "work"),
     [
         ("cancel('k')", ["cancelled"], ["held 1"]),
         ("schedule(key='k', kwargs={'n': 2})", ["stopped", "ok", "ok"], ["held 1", "held 2"]),
+        (CANCEL_AND_SCHEDULE, ["cancelled", "ok"], ["held 1", "held 2"]),
     ],
+    ids=["cancel", "schedule", "both"],
 )
 def test_the_old_versions_orders_reach_a_job_that_we_are_running(
     deploying, tmp_path, order, history, work
@@ -411,11 +418,41 @@ def test_the_old_versions_orders_reach_a_job_that_we_are_running(
     scheduler.poke()
     wait_for(lambda: "held 1" in lines(tmp_path / "done"))
     as_old(f"tasks['held'].{order}; tasks['held'].pause()")
+    (tmp_path / "ordered").touch()
     wait_for(lambda: outcomes(held))
     (tmp_path / "go").touch()
     as_old("tasks['held'].resume()")
     wait_for(lambda: scheduler.run_due() is None or outcomes(held) == history)
     assert [line for line in lines(tmp_path / "done") if "held" in line] == work
+
+
+def test_a_run_of_ours_that_the_old_version_finds_dead_is_recorded_once(deploying, store, tmp_path):
+    scheduler, as_old, _ = deploying
+    held = scheduler.tasks["held"]
+    held.schedule(key="k", kwargs={"n": 1})
+    with running_python(f"{SITE}declare(*sys.argv[1:]).run_due()", store, tmp_path) as ours:
+        wait_for(lambda: held.job("k").progress)
+        assert as_old("scheduler.run_due(); print(tasks['held'].status().running)") == ["True"]
+        ours.kill()
+    wait_for(lambda: as_old("scheduler.run_due(); print(len(tasks['held'].history()))") == ["1"])
+    (tmp_path / "go").touch()
+    wait_for(lambda: scheduler.run_due() is None or held.job("k").state == "done")
+    assert outcomes(held) == ["interrupted", "ok"]
+    assert lines(tmp_path / "done").count("held 1") == 1
+
+
+def test_a_task_runs_one_job_at_a_time_until_the_old_worker_has_finished(deploying):
+    scheduler, _, finish = deploying
+    release = threading.Event()
+    task = scheduler.add(lambda: release.wait(60), name="wide", concurrency=3)
+    task.schedule_many([{}] * 3)
+    scheduler.start()
+    wait_for(lambda: task.status().running)
+    release.wait(0.3)  # in which the others would start
+    assert task.status().running_jobs == 1
+    finish()
+    wait_for(lambda: scheduler.dispatcher.gate.wake() or task.status().running_jobs == 3)
+    release.set()
 
 
 def test_a_job_that_the_old_version_cancels_is_not_retried_when_its_worker_is_killed(

@@ -68,6 +68,15 @@ class TaskRow:
     def copy(self, **changes: object) -> TaskRow:
         return TaskRow(**{**self.__dict__, **changes})
 
+    def count(self, job: JobRow, change: int) -> None:
+        """Add a job to the summaries, or with -1 take it out."""
+        if job.state == JobState.WAITING and (job.key is not None or not job.is_slot):
+            self.waiting_jobs += change
+        elif job.state == JobState.FAILED:
+            self.failed_jobs += change
+        if job.error is not None and job.state in (JobState.WAITING, JobState.RUNNING):
+            self.retrying_jobs += change
+
 
 TASK_COLUMNS = tuple(TaskRow.__annotations__)
 

@@ -73,8 +73,10 @@ class Cron:
         return slot
 
     def adopt(self, due: float, planned_at: float, now: float) -> float:
-        shared = due <= now and self.first(due - 1) == due
-        return due if shared else self.first(now)
+        return due if due <= now and self.is_slot(due) else self.first(now)
+
+    def is_slot(self, time: float) -> bool:
+        return self.first(time - 1) == time
 
     def rewind(self, due: float, now: float) -> float:
         # A small step back must not repeat the slot that has just run.

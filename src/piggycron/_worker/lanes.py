@@ -72,6 +72,8 @@ def _exchange(queue: TaskQueue, lanes: list[Lane]) -> tuple[TaskQueue, dict[int,
     wanting = [
         lane for lane in lanes if lane.wants_job and not (lane.is_lost or lane.number in found)
     ]
+    if db.is_shared:
+        wanting = [lane for lane in wanting if lane.number == 0]
     if queue.alerted:  # turns that have run a job end here, so that the problem is delivered
         wanting = [lane for lane in wanting if not lane.ended]
     for _, group in groupby(wanting, lambda lane: lane.terms.for_claims):

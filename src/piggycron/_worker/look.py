@@ -102,7 +102,8 @@ def _consider(found: Look, db: Tables, spec: TaskSpec, view: TaskView | None) ->
     if any(map(task.is_stuck, running)):
         found.stuck.add(spec.name)
     due = Due(spec, task.job_due, task.slot_due)
-    has_lane = sum(run.lock < spec.concurrency for run in running) < spec.concurrency
+    lanes = 1 if db.is_shared else spec.concurrency
+    has_lane = sum(run.lock < lanes for run in running) < lanes
     if due.at <= db.now and has_lane:
         found.due.append(due)
     for at in (due.job_due, due.slot_due, math.inf if task.paused else task.declared_due):

@@ -74,7 +74,7 @@ class TaskQueue:
 
     def add_job(self, job: JobRow) -> None:
         self.db.insert(job)
-        self._count(job, 1)
+        self.row.count(job, 1)
 
     def add_one_off_jobs(self, rows: Sequence[Sequence[object]]) -> None:
         """Each row has a `JobRow`'s columns up to `due_at`."""
@@ -87,23 +87,15 @@ class TaskQueue:
             self.delete_job(old)
             return
         self.db.update(old, new)
-        self._count(old, -1)
-        self._count(new, 1)
+        self.row.count(old, -1)
+        self.row.count(new, 1)
         if new.state in _OVER:
             self._let_go(new)
 
     def delete_job(self, job: JobRow) -> None:
         self.db.delete(job)
-        self._count(job, -1)
+        self.row.count(job, -1)
         self._let_go(job)
-
-    def _count(self, job: JobRow, change: int) -> None:
-        if job.state == JobState.WAITING and (job.key is not None or not job.is_slot):
-            self.row.waiting_jobs += change
-        elif job.state == JobState.FAILED:
-            self.row.failed_jobs += change
-        if job.error is not None and job.state in (JobState.WAITING, JobState.RUNNING):
-            self.row.retrying_jobs += change
 
     def _let_go(self, job: JobRow) -> None:
         row = self.row

@@ -46,7 +46,7 @@ def _owes_slot(queue: TaskQueue, declared: list[ScheduleRow]) -> bool:
 
 def _is_slot(schedule: ScheduleRow, time: float) -> bool:
     with suppress(ValueError, IndexError):
-        return read_rule(schedule.rule).first(time - 1) == time
+        return isinstance(rule := read_rule(schedule.rule), Cron) and rule.is_slot(time)
     return False
 
 

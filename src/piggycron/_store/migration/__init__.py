@@ -66,9 +66,9 @@ def meanwhile(connection: Connection, db: Tables, access: Access) -> Iterator[No
     # Tasks can run on the rows that have moved, but an answer or an order needs them all.
     if version == _CLOSED and not access.background:
         raise no_room(connection)
-    is_shared = version == _SHARED and _move_all(db) == _SHARED
+    db.is_shared = version == _SHARED and _move_all(db) == _SHARED
     yield
-    if is_shared:
+    if db.is_shared:
         shadows.cast(db)
 
 
@@ -123,7 +123,9 @@ def _close(connection: Connection, access: Access) -> int:
     running = []
     with suppress(NoTables), connection.transaction(access):  # another process may have finished
         running = connection.execute(
-            "SELECT name, runs FROM piggycron_tasks WHERE running_job IS NOT NULL"
+            "SELECT name, runs FROM piggycron_tasks "
+            "WHERE running_job IS NOT NULL AND run_trigger <> ?",
+            (MOVED,),
         )
     if any(connection.is_held(f"task-{name}") for name, _ in running):
         raise no_room(connection)

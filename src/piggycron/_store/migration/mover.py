@@ -25,7 +25,6 @@ from .rows import (
 )
 
 BATCH = 500
-_UNDER_WAY = (JobState.WAITING, JobState.RUNNING)
 
 
 class TaskMover:
@@ -84,8 +83,9 @@ class TaskMover:
             return False
         db.execute("DELETE FROM piggycron_runs WHERE task = ? AND number <= ?", rows[-1][:2])
         for _, number, key, *facts, duration, outcome, detail in rows:
-            run = RunRow(name, self._free_number(number), "", key or None, "", 0, *facts)
-            db.insert(run._replace(outcome=Outcome(outcome), duration=duration, detail=detail))
+            if MOVED not in facts:  # else the old version has found a run of ours dead
+                run = RunRow(name, self._free_number(number), "", key or None, "", 0, *facts)
+                db.insert(run._replace(outcome=Outcome(outcome), duration=duration, detail=detail))
         return True
 
     # Orders
@@ -109,6 +109,9 @@ class TaskMover:
         own = shadows.job_for_old_run_now(db, name, watched)
         if own and not old_jobs(db, name, "job_key = ? AND id = ?", RECURRING, own.id):
             gone.append(own)
+        if (self._old.run_trigger, self._old.flagged) == (MOVED, "cancelled"):
+            with_key = db.jobs_with_key(name, self._old.job_key)
+            gone += [job for job in with_key if job.state == JobState.RUNNING and job not in gone]
         for job in gone:
             is_running = job.state == JobState.RUNNING
             self._save_job(job, job._replace(cancel_asked=1) if is_running else None)
@@ -168,15 +171,10 @@ class TaskMover:
             self._db.delete(known)
         elif job:
             self._db.insert(job)
-        self._count(known, -1)
-        self._count(job, 1)
-
-    def _count(self, job: JobRow | None, change: int) -> None:
-        if job is not None:
-            row, is_listed = self._row, job.key is not None or not job.is_slot
-            row.waiting_jobs += change * (job.state == JobState.WAITING and is_listed)
-            row.failed_jobs += change * (job.state == JobState.FAILED)
-            row.retrying_jobs += change * (job.error is not None and job.state in _UNDER_WAY)
+        if known:
+            self._row.count(known, -1)
+        if job:
+            self._row.count(job, 1)
 
     def _move_recurring(self, job: OldJob) -> None:
         """Format 1 kept the next slot as a job, which stood for the schedule too."""
@@ -224,7 +222,7 @@ class TaskMover:
             self._make_way([job.key for job in fresh if job.key is not None and not job.replaced])
         self._db.insert_many(JobRow, fresh)
         for job in fresh:
-            self._count(job, 1)
+            self._row.count(job, 1)
 
     def _make_way(self, keys: list[str]) -> None:
         db, row = self._db, self._row

@@ -14,6 +14,7 @@ HELD = 2
 """To the old version this is a pause. It writes only 0 and 1, so each of its orders shows."""
 
 MOVED = "moved to format 2"
+"""The error of a job's shadow, and the trigger of a run's."""
 NEVER = 7e9  # in the year 2191
 IS_SHADOW = f"(COALESCE(error, '') = '{MOVED}' AND COALESCE(due_at, {NEVER}) = {NEVER})"
 """The old version has not touched this row since we wrote it."""
@@ -66,7 +67,9 @@ class OldRun(NamedTuple):
 
 
 def old_tasks(db: Tables) -> list[OldTask]:
-    return [OldTask(*row) for row in db.execute("SELECT * FROM piggycron_tasks")]
+    """A run's shadow does not count as running."""
+    olds = [OldTask(*row) for row in db.execute("SELECT * FROM piggycron_tasks")]
+    return [old._replace(running_job=None) if old.run_trigger == MOVED else old for old in olds]
 
 
 def old_jobs(db: Tables, task: str, clauses: str, *values: object) -> list[OldJob]:

@@ -1,10 +1,13 @@
 """While an old worker runs a task, the old tables show the new store to the old version.
 
 Each open job has a **shadow** there, which is never due. So the old version's orders find what they
-are about, and whatever differs from the shadows at the next transaction is an order.
+are about, and whatever differs from the shadows at the next transaction is an order. Our runs have
+shadows too, since only then does a cancel leave a mark that scheduling the key again does not wipe.
 """
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from ..._model.rows import JobRow, TaskRow
 from ..._model.states import JobState, Outcome
@@ -52,6 +55,8 @@ def cast(db: Tables) -> None:
     db.execute(_ADD_IDLE)
     for job in jobs_without_shadow(db):
         _add_shadow(db, job, job.key or "", job.id + STAND_IN)
+        if runs[job.task] is None:
+            _add_run_shadow(db, job)
     for name, run in runs.items():
         if half_done := job_for_old_run_now(db, name, run):
             _add_shadow(db, half_done, RECURRING, half_done.id)
@@ -91,9 +96,21 @@ def _hold(db: Tables, old: OldTask, row: TaskRow, *, is_running: bool) -> None:
     if not is_running:
         wanted |= {"running_job": None, "runs": row.runs}
         wanted |= {"last_outcome": row.last_outcome, "last_success": row.success_begun_at}
-    if changes := {name: value for name, value in wanted.items() if getattr(old, name) != value}:
-        sql = f"UPDATE piggycron_tasks SET {' = ?, '.join(changes)} = ? WHERE name = ?"
-        db.execute(sql, (*changes.values(), old.name))
+    if old.run_trigger == MOVED:
+        wanted |= {"run_trigger": "manual", "flagged": None}
+    if any(getattr(old, name) != value for name, value in wanted.items()):
+        _update_task(db, old.name, wanted)
+
+
+def _add_run_shadow(db: Tables, job: JobRow) -> None:
+    run = {"running_job": job.id + STAND_IN, "job_key": job.key, "started_at": job.started_at}
+    # The old version does not report a run that is flagged already.
+    _update_task(db, job.task, {**run, "run_trigger": MOVED, "flagged": "stuck"})
+
+
+def _update_task(db: Tables, name: str, changes: Mapping[str, object]) -> None:
+    sql = f"UPDATE piggycron_tasks SET {' = ?, '.join(changes)} = ? WHERE name = ?"
+    db.execute(sql, (*changes.values(), name))
 
 
 def _add_shadow(db: Tables, job: JobRow, key: str, job_id: str) -> None:

@@ -77,6 +77,8 @@ class Rows:
         self.site = site
         self.now = now
         self.short_of_room = False
+        self.is_shared = False
+        """Whether 0.1.0 can still use the store. It knows of one run for each task."""
         self.execute = connection.execute
         self._connection = connection
 
