@@ -1,5 +1,6 @@
 """A job is stored if and only if its transaction commits, and then once."""
 
+import ast
 import shutil
 import signal
 import sys
@@ -14,6 +15,13 @@ from support import get, lines, wait_for
 
 KILLED = -signal.SIGKILL
 NO_AUTOCOMMIT = "DATABASES['default']['AUTOCOMMIT'] = False"
+REPLICA = """
+DATABASES["other"] = DATABASES["default"] | {"OPTIONS": {
+    "sqlite3": {"init_command": "PRAGMA query_only = 1"},
+    "postgresql": {"options": "-c default_transaction_read_only=on"},
+    "mysql": {"init_command": "SET SESSION TRANSACTION READ ONLY"},
+}[DATABASES["default"]["ENGINE"].rpartition(".")[2]]}
+"""
 KILLED_AT_COMMIT = """
     with atomic():
         write()
@@ -33,6 +41,17 @@ class Shop(Site):
     def marks(self):
         self.manage("piggycron", "run")
         return lines(self.folder / "marks")
+
+    def after_a_while(self):
+        """The marks and the doubts, once no row waits for another database any longer."""
+        code = """
+            from piggycron.django import _moving
+            _moving._LONGEST_WAIT = 0
+            scheduler.run_due()
+            print([doubt.detail for doubt in scheduler.tasks[mark.module_path].doubts()])
+        """
+        doubts = ast.literal_eval(self.run(code))
+        return lines(self.folder / "marks"), doubts
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +222,72 @@ def test_a_second_database_without_autocommit_that_is_only_read_holds_no_job_bac
     assert shop.run("rows('other'); mark.enqueue('kept'); print(jobs())") == "['kept']"
 
 
+def test_a_second_database_without_autocommit_counts_once_it_has_written(any_shop):
+    swap = "DATABASES = {'default': DATABASES['other'], 'other': DATABASES['default']}"
+    any_shop.add("settings.py", f"{swap}\nDATABASES['other']['AUTOCOMMIT'] = False")
+    code = """
+        write("other"), mark.enqueue("rolled back"), transaction.rollback("other")
+        rows("other"), mark.enqueue("after a rollback"), transaction.rollback("other")
+        write("other"), mark.enqueue("committed"), transaction.commit("other")
+        mark.enqueue("after a commit"), write("other"), transaction.rollback("other")
+        with atomic("other"):
+            write("other"), transaction.set_rollback(True, "other")
+        mark.enqueue("after a savepoint"), transaction.rollback("other")
+        for ending in ("rollback", "commit"):
+            with atomic():
+                write(), mark.enqueue(f"before a write and {ending}"), write("other")
+            getattr(transaction, ending)("other")
+        write("other"), mark.enqueue("never committed"), die()
+    """
+    any_shop.run(code, KILLED)
+    kept = ["after a rollback", "committed", "after a commit", "after a savepoint"]
+    assert sorted(any_shop.marks()) == sorted([*kept, "before a write and commit"])
+
+
+def test_a_later_write_that_is_undone_or_follows_the_commit_holds_no_job_back(shop):
+    shop.add("settings.py", "DATABASES['other']['AUTOCOMMIT'] = False")
+    code = """
+        with atomic():
+            write(), mark.enqueue("undone")
+            with atomic("other"):
+                write("other"), transaction.set_rollback(True, "other")
+        with atomic():
+            write(), on_commit(lambda: write("other")), mark.enqueue("in a callback")
+        print(jobs())
+    """
+    assert shop.run(code) == "['undone', 'in a callback']"
+
+
+@pytest.mark.parametrize(
+    "commit",
+    [
+        "connection.connection.commit()",
+        "connection.cursor().execute('COMMIT')",
+        "connection.set_autocommit(True)",
+    ],
+)
+def test_a_commit_in_other_ways_keeps_the_job(commit, shop):
+    code = f"""
+        from django.db import connection
+        transaction.set_autocommit(False)
+        write(), mark.enqueue("kept"), {commit}, connection.close()
+    """
+    shop.run(code)
+    assert shop.marks() == ["kept"]
+
+
+def test_on_postgresql_a_function_that_writes_makes_a_second_database_count(shop, postgresql):
+    use_server(shop, postgresql)
+    shop.add("settings.py", "DATABASES['other'] = DATABASES['default'] | {'AUTOCOMMIT': False}")
+    code = """
+        from django.db import connections
+        connections["other"].cursor().callproc("lo_create", [0])
+        mark.enqueue("rolled back"), transaction.rollback("other")
+        print(jobs())
+    """
+    assert shop.run(code) == "[]"
+
+
 @pytest.mark.parametrize("outer", ["default", "other"])
 def test_two_databases_must_both_commit_also_with_a_kill(outer, shop):
     inner = "other" if outer == "default" else "default"
@@ -288,7 +373,20 @@ def test_before_migrate_jobs_are_stored_at_the_commit_and_the_site_is_told(serve
             write()
             mark.enqueue("rolled back")
             transaction.set_rollback(True)
+        with atomic():
+            write()
+            savepoint = transaction.savepoint()
+            mark.enqueue("rolled back to a savepoint")
+            transaction.savepoint_rollback(savepoint)
+        try:
+            with atomic():
+                write(), on_commit(lambda: 1 / 0)
+                mark.enqueue("after an error")
+        except ZeroDivisionError:
+            pass
         transaction.set_autocommit(False)
+        mark.enqueue("rolled back by hand")
+        transaction.rollback()
         mark.enqueue("by hand")
         write()
         transaction.commit()
@@ -296,24 +394,213 @@ def test_before_migrate_jobs_are_stored_at_the_commit_and_the_site_is_told(serve
         print(Group.objects.count(), jobs())
     """
     output = shop.run(code, status=None)
-    assert "3 ['kept', 'by hand']" in output
+    assert "5 ['kept', 'after an error', 'by hand']" in output
     assert output.count("manage.py migrate piggycron --database=default") == 1
     assert "piggycron_outbox" not in shop.manage("piggycron", "run", status=None)
 
 
-@pytest.mark.parametrize("server", [None, "postgresql", "mariadb"])
-def test_a_transaction_on_a_replica_is_not_told_to_migrate(server, shop, request):
-    if server:
-        use_server(shop, request.getfixturevalue(server))
-        shop.manage("migrate")
-    options = {
-        None: {"init_command": "PRAGMA query_only = 1"},
-        "postgresql": {"options": "-c default_transaction_read_only=on"},
-        "mariadb": {"init_command": "SET SESSION TRANSACTION READ ONLY"},
-    }[server]
-    shop.add("settings.py", f"DATABASES['other'] = DATABASES['default'] | {{'OPTIONS': {options}}}")
-    code = "with atomic('other'), atomic(): on_commit(int, 'other'); write(); mark.enqueue('kept')"
-    assert "migrate" not in shop.run(code, status=None)
+def test_before_migrate_the_admins_and_the_page_are_told_once(shop):
+    settings = """
+        ADMINS = ["admin@example.org"] if find_spec("django.tasks") else [("", "admin@example.org")]
+        EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+    """
+    shop.add("settings.py", settings)
+    shop.manage("migrate", "piggycron", "0001")
+    for word in "ab":
+        shop.run(f"with atomic(): write(); mark.enqueue({word!r})")
+    assert shop.manage("piggycron", "run", status=None).count("Subject:") == 1
+    assert "1 in doubt" in shop.manage("piggycron", "status", status=1)
+    marks, [doubt] = shop.after_a_while()
+    assert marks == ["a", "b"]
+    assert "manage.py migrate piggycron --database=default" in doubt
+
+
+def test_a_job_from_a_migration_that_comes_before_the_table_is_no_problem(shop):
+    shop.manage("migrate", "piggycron", "0001")
+    code = """
+        from django.core.management import call_command
+        from django.db.models.signals import pre_migrate
+        migration = atomic(lambda **_: (write(), mark.enqueue("kept")))
+        pre_migrate.connect(migration, sender=apps.get_app_config("auth"))
+        call_command("migrate")
+    """
+    shop.run(f"from django.apps import apps{textwrap.dedent(code)}")
+    assert shop.after_a_while() == (["kept"], [])
+
+
+@pytest.mark.parametrize("how", ["atomic", "by hand"])
+def test_before_migrate_a_job_that_the_store_cannot_take_is_reported(how, shop):
+    shop.manage("migrate", "piggycron", "0001")
+    code = f"""
+        scheduler.dispatcher.site.on_problem = print
+        transaction.set_autocommit({how == "atomic"})
+        with store_is_down():
+            with atomic():
+                write(), mark.enqueue("lost")
+            transaction.commit()
+    """
+    assert "is lost" in shop.run(code)
+    _, [doubt] = shop.after_a_while()
+    assert '"lost"' in doubt
+
+
+def test_on_postgresql_a_commit_after_an_error_is_a_rollback(shop, postgresql):
+    use_server(shop, postgresql)
+    code = """
+        from contextlib import suppress
+        with atomic(), suppress(Exception):
+            mark.enqueue("rolled back"), rows()
+        print(jobs())
+    """
+    assert shop.run(code) == "[]"
+
+
+BOTH_ORDERS = pytest.mark.parametrize(
+    "blocks", ["atomic('other'), atomic()", "atomic(), atomic('other')"], ids=["last", "first"]
+)
+
+
+@BOTH_ORDERS
+def test_a_replica_has_no_say_in_a_job(blocks, any_shop):
+    any_shop.add("settings.py", REPLICA)
+    code = f"""
+        with {blocks}:
+            write()
+            mark.enqueue("replica rolled back")
+            transaction.set_rollback(True, "other")
+        with {blocks}:
+            mark.enqueue("primary rolled back")
+            transaction.set_rollback(True)
+        with atomic("other"):
+            mark.enqueue("replica alone")
+            transaction.set_rollback(True, "other")
+        with {blocks}:
+            write()
+            mark.enqueue("killed")
+            kill_at_commit()
+    """
+    assert "migrate" not in any_shop.run(code, KILLED)
+    assert any_shop.marks() == ["replica rolled back", "replica alone", "killed"]
+
+
+def test_an_sqlite_file_that_is_opened_read_only_has_no_say_in_a_job(shop):
+    shop.add("settings.py", "DATABASES['other']['NAME'] = f'file:{BASE_DIR}/other-db?mode=ro'")
+    shop.run("with atomic('other'), atomic(): write(); mark.enqueue(1); kill_at_commit()", KILLED)
+    assert shop.marks() == ["1"]
+
+
+def test_a_primary_that_has_turned_read_only_keeps_its_say(shop):
+    shop.add("settings.py", f"{REPLICA}\nDATABASES['default'] = DATABASES['other']")
+    shop.run("with atomic('other'), atomic(): mark.enqueue('rolled back'); write()", status=1)
+    assert shop.marks() == []
+
+
+@BOTH_ORDERS
+def test_a_second_database_with_no_table_keeps_its_say_and_costs_no_job(blocks, any_shop):
+    any_shop.manage("migrate", "piggycron", "0001", "--database=other")
+    code = f"""
+        for rolled_back in ("default", "other"):
+            with {blocks}:
+                write(), write("other")
+                mark.enqueue(rolled_back)
+                transaction.set_rollback(True, rolled_back)
+        with {blocks}:
+            write(), write("other")
+            mark.enqueue("kept")
+        print(jobs(), rows())
+        with store_is_down(), {blocks}:
+            write(), write("other")
+            mark.enqueue("late")
+    """
+    assert any_shop.run(code) == "['kept'] 0"
+    assert any_shop.after_a_while() == (["kept", "late"], [])
+
+
+@pytest.mark.parametrize("killed_at", ["default", "other"])
+@pytest.mark.parametrize("migration", ["0001", "0002"], ids=["no table", "table"])
+def test_a_kill_loses_no_job_to_a_second_database_that_is_only_read(migration, killed_at, shop):
+    shop.manage("migrate", "piggycron", migration, "--database=other")
+    code = f"write(); mark.enqueue('kept'); kill_at_commit({killed_at!r})"
+    shop.run(f"with atomic('other'), atomic(): {code}", KILLED)
+    assert shop.after_a_while() == (["kept"], [])
+
+
+@pytest.mark.parametrize("killed_at", ["default", "other"])
+@pytest.mark.parametrize("early", [True, False], ids=["early write", "late write"])
+def test_a_job_is_in_doubt_if_a_kill_hides_a_commit_with_no_table(early, killed_at, shop):
+    shop.manage("migrate", "piggycron", "0001", "--database=other")
+    code = f"""
+        with atomic("other"):
+            with atomic():
+                write(), {early} and write("other")
+                mark.enqueue("unsure")
+            write("other")
+            kill_at_commit("other") if {killed_at!r} == "other" else die()
+    """
+    shop.run(code, KILLED)
+    marks, [doubt] = shop.after_a_while()
+    assert marks == []
+    assert '"unsure"' in doubt
+    assert shop.run("print(rows())") == "0"
+
+
+@pytest.mark.parametrize("migration", ["0001", "0002"], ids=["no table", "table"])
+def test_no_sweep_takes_a_job_between_its_two_commits(migration, shop):
+    shop.manage("migrate", "piggycron", migration, "--database=other")
+    code = """
+        for word in ("rolled back", "kept"):
+            with atomic("other"):
+                with atomic():
+                    write()
+                    mark.enqueue(word)
+                remind.cancel("k")
+                write("other")
+                transaction.set_rollback(word == "rolled back", "other")
+    """
+    shop.run(code)
+    assert shop.after_a_while() == (["kept"], [])
+
+
+def test_a_transaction_with_no_table_has_its_row_in_the_default_database(shop):
+    shop.manage("migrate", "piggycron", "0001", "--database=other")
+    code = """
+        with store_is_down(), atomic("other"):
+            write("other"), mark.enqueue("kept")
+        with atomic("other"):
+            write("other"), mark.enqueue("unsure"), kill_at_commit("other")
+    """
+    shop.run(code, KILLED)
+    marks, [doubt] = shop.after_a_while()
+    assert marks == ["kept"]
+    assert '"unsure"' in doubt
+
+
+@pytest.mark.parametrize("rolls_back", [True, False])
+def test_a_job_that_tires_of_a_reader_runs_once_and_a_rollback_is_reported(rolls_back, shop):
+    code = f"""
+        from piggycron.django import _moving
+        from concurrent.futures import ThreadPoolExecutor
+        with atomic("other"), ThreadPoolExecutor() as pool:
+            with atomic():
+                write(), mark.enqueue("once")
+            _moving._LONGEST_WAIT = 0
+            pool.submit(scheduler.run_due).result()
+            write("other"), transaction.set_rollback({rolls_back}, "other")
+    """
+    shop.run(code)
+    marks, doubts = shop.after_a_while()
+    assert marks == ["once"]
+    assert len(doubts) == rolls_back
+
+
+def test_a_callback_that_raises_between_two_commits_loses_no_job(shop):
+    code = """
+        from contextlib import suppress
+        with atomic("other"), suppress(ZeroDivisionError), atomic():
+            write(), write("other"), on_commit(lambda: 1 / 0)
+            mark.enqueue("kept")
+    """
+    shop.run(code)
     assert shop.marks() == ["kept"]
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from django.db import connections
+from django.db import Error, connections
 
 from .._model import values
 from .._model.requests import RequestChecker
 from .._model.rows import new_id
 from .._store import StoreError
 from .._task import Task
+from . import _outbox_table as table
 from . import _sqlite
-from ._losses import excuse_loss
+from ._losses import report, report_loss
+from ._moving import has_waited_out
 from ._outbox import home_database
-from ._outbox_table import Entry, Refused
+from ._outbox_table import Entry, Refused, Wait
+from ._watch import Watch, find_watch, watch_of
 from .apps import site_config
 
 
@@ -26,25 +27,12 @@ def schedule_on_commit(task: Task[..., Any], **arguments: Any) -> str:
 
     Wrong arguments raise at once. With no transaction open, so does a store that is down.
     """
-    announced = [c for c in connections.all(initialized_only=True) if _announces_commit(c)]
-    manual = [c for c in _connections_in_use() if _is_committed_by_hand(c)]
-    if not (announced or manual):
+    watches = [watch_of(each) for each in _connections_in_use() if _is_in_transaction(each)]
+    if not (awaited := list(filter(_has_a_say, watches))):
         return task.schedule(**arguments)
     job = _Job(task, arguments)
-    job.join(announced, manual)
+    job.join(awaited, watches)
     return str(job.entry.request.key)
-
-
-def _is_in_testcase(connection: Any) -> bool:
-    return any(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
-
-
-def _announces_commit(connection: Any) -> bool:
-    """Whether it is in a transaction that has `on_commit` callbacks."""
-    if not (connection.settings_dict["AUTOCOMMIT"] or connection.commit_on_exit):
-        return False
-    # The one that a TestCase wraps each test in never commits, and is not the site's own.
-    return any(not getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
 
 
 def _connections_in_use() -> list[Any]:
@@ -54,27 +42,51 @@ def _connections_in_use() -> list[Any]:
     return list(dict.fromkeys([*used, *(connections[alias] for alias in never)]))
 
 
-def _is_committed_by_hand(connection: Any) -> bool:
+def _blocks_of_testcase(connection: Any) -> list[bool]:
+    return [getattr(block, "_from_testcase", False) for block in connection.atomic_blocks]
+
+
+def _is_in_transaction(connection: Any) -> bool:
     if connection.in_atomic_block:
-        return not (connection.commit_on_exit or _is_in_testcase(connection))
+        # The one that a TestCase wraps each test in never commits, and is not the site's own.
+        return not all(_blocks_of_testcase(connection))
     usually = connection.settings_dict["AUTOCOMMIT"]
-    if usually if connection.connection is None else connection.autocommit:
-        return False
+    return not (usually if connection.connection is None else connection.autocommit)
+
+
+def _has_a_say(watch: Watch) -> bool:
+    connection = watch.connection
+    if connection.alias == home_database() or watch.has_written():
+        return True
     # A second database that never autocommits may be one that this code only reads.
-    return bool(usually) or connection.alias == home_database()
+    if not (connection.in_atomic_block or connection.settings_dict["AUTOCOMMIT"]):
+        return False
+    if _is_under_test([watch]) or not watch.is_usable():
+        return True
+    return not table.is_replica(connection)
+
+
+def _is_under_test(watches: list[Watch]) -> bool:
+    """A test has no kill to fear, and may count its queries."""
+    in_testcase = any(any(_blocks_of_testcase(watch.connection)) for watch in watches)
+    return in_testcase or site_config().scheduler.dispatcher.site.is_under_test
 
 
 def uncommitted_job(key: str) -> Entry | None:
-    """A job that waits for one of this thread's `atomic` blocks."""
-    for connection in connections.all(initialized_only=True):
-        for callback in _callbacks(connection):
-            if callback.job.entry.request.key == key:
-                return callback.job.entry
+    """A job that waits for one of this thread's transactions."""
+    for watch in filter(None, map(find_watch, connections.all(initialized_only=True))):
+        for job in watch.waiters:
+            if isinstance(job, _Job) and job.awaited and job.entry.request.key == key:
+                return job.entry
     return None
 
 
 class _Job:
-    """Of the transactions that announce their commit, only the last to end needs its row."""
+    """It has at most one row, which is written just before a commit.
+
+    The last database that has written and has the table holds it, since then nothing is left to
+    wait for. Failing that an earlier one does, and the row says what it waits for.
+    """
 
     def __init__(self, task: Task[..., Any], arguments: dict[str, Any]) -> None:
         scheduler, self._outbox = site_config().scheduler, site_config().outbox
@@ -82,134 +94,130 @@ class _Job:
         checker = RequestChecker(self._site.spec(task.name), scheduler.timezone)
         request = checker.check_one(arguments)
         self.entry = Entry(new_id(), task.name, request._replace(key=request.key or new_id()))
+        self.awaited: list[Watch] = []
         self._arguments = arguments
         self._has_outbox = scheduler.tasks.get(task.name) is task
-        self._awaited: list[_AfterCommit] = []
-        self._parts, self._has_row = 1, False
-        self.is_rolled_back = False
+        self._watches: list[Watch] = []
+        self._latecomers: set[Watch] = set()
+        self._holder: Watch | None = None
+        self._wait = Wait.NONE
+        self._follows_writes = False
+        self._refusal: Refused | None = None
 
-    def join(self, announced: list[Any], manual: list[Any]) -> None:
-        # A test has no kill to fear, and may count its queries.
-        is_tested = self._site.is_under_test or any(map(_is_in_testcase, announced))
-        self._has_outbox &= bool(manual) or not is_tested
-        if manual and self._join_by_hand(manual, [c for c in announced if c not in manual]):
+    def join(self, awaited: list[Watch], watches: list[Watch]) -> None:
+        self._has_outbox &= not _is_under_test(awaited)
+        self._watches = watches
+        for watch in awaited:
+            if not watch.connection.in_atomic_block:
+                watch.connection.cursor().close()  # reconnecting later would look like a rollback
+            self.awaited.append(watch)
+            watch.add(self)
+        for watch in watches:
+            watch.onlookers[self] = None
+        if len(watches) == 1 and not watches[0].is_in_block:
+            self.before_commit(watches[0])  # the driver may be told to commit behind Django's back
+
+    def before_write(self, watch: Watch) -> None:
+        if watch not in self.awaited:
+            if not any(self in other.waiters for other in self.awaited):  # they have committed
+                return
+            self._latecomers.add(watch)
+            self.awaited.append(watch)
+            watch.add(self)
+        if self._holder not in (None, watch) and not self._may_be_stored():
+            self._change_row(_wait_for([w for w in self.awaited if w is not self._holder]))
+
+    def before_commit(self, watch: Watch) -> None:
+        if watch not in self.awaited or self._holder or not self._has_outbox:
             return
-        self._has_outbox &= not manual
-        self._await(announced)
-        if not announced:
-            self._schedule()
-
-    def _join_by_hand(self, manual: list[Any], others: list[Any]) -> bool:
-        """Nothing tells of these commits, so each gets a row, and a sweep counts them."""
-        self._parts = len(manual) + bool(others)
-        if not (self._has_outbox and all(self._add(each, may_be_busy=False) for each in manual)):
-            return False
-        self._await(others)
-        if self._parts == 1 and _announces_commit(manual[0]):  # if autocommit is turned on again
-            manual[0].on_commit(partial(self._outbox.move, manual[0], self.entry))
-        return True
-
-    def _await(self, announced: list[Any]) -> None:
-        self._awaited = [_AfterCommit(self, connection) for connection in announced]
-        self._prepare_last()
-
-    def _prepare_last(self) -> None:
-        if len(self._awaited) != 1 or not self._has_outbox or not self._awaited[0].is_standing():
+        others = [other for other in self.awaited if other is not watch]
+        if others and watch.has_written():
+            self._follows_writes = True
+        if (wait := _wait_for(others)) is None or not watch.is_usable():
             return
-        [last] = self._awaited
-        # If the transaction never writes, a kill at its end is no worse than one before it.
-        if self._parts == 1 and _is_only_reading(last.connection) and not last.follows_others():
-            last.write_later()
-        else:
-            self.write_row(last.connection)
-
-    def write_row(self, connection: Any) -> None:
-        self._has_row = self._add(connection)
-
-    def _add(self, connection: Any, *, may_be_busy: bool = True) -> bool:
-        if connection.needs_rollback:
-            return False
+        # If no transaction has written, a kill at their end is no worse than one before it.
+        is_needed = self._follows_writes or wait == Wait.FOR_WRITER
+        if not is_needed and _sqlite.is_only_reading(watch.connection):
+            return
         try:
-            self._outbox.add(connection, self.entry, self._parts)
+            self._write_row(watch, wait)
         except Refused as refusal:
-            if _sqlite.is_busy(error := refusal.args[0]) and not may_be_busy:
-                raise error from None
-            return False
-        return True
+            self._refusal, home = refusal, connections[home_database()]
+            if not (others or _is_in_transaction(home)):
+                with suppress(Exception):  # it may be down, or not even configured
+                    wait = Wait.FOR_WRITER if watch.has_written() else Wait.FOR_READER
+                    self._write_row(watch_of(home), wait)
 
-    def note_commit(self, callback: _AfterCommit) -> None:
-        if self.is_rolled_back or callback not in self._awaited:  # a test may call it twice
+    def _write_row(self, watch: Watch, wait: Wait) -> None:
+        if wait == Wait.FOR_READER and has_waited_out(self.entry.id):
+            wait = Wait.FOR_WRITER  # or a sweep would store it at once
+        self._outbox.add(watch.connection, self.entry, wait)
+        self._holder, self._wait = watch, wait
+
+    def after_commit(self, watch: Watch) -> None:
+        if watch not in self.awaited:
             return
-        self._awaited.remove(callback)
-        if self._awaited:
-            self._prepare_last()
-        elif not self._has_outbox:
-            self._schedule()
-        elif not self._has_row:
-            self._store_without_row(callback.connection)
-        elif self._parts == 1:
-            self._outbox.move(callback.connection, self.entry)
+        self.awaited.remove(watch)
+        if self.awaited:
+            return
+        self._leave()
+        if self._holder is None:
+            self._store_without_row(watch.connection)
+            return
+        connection = self._holder.connection
+        self._change_row(Wait.NONE)
+        if connection.autocommit:  # or else the sweep at the end of the work does
+            self._outbox.move(connection, self.entry)
 
-    def _schedule(self) -> None:
-        request = self.entry.request  # the caller may have gone on to change what it passed
-        given = {"key": request.key, "kwargs": values.decode(request.kwargs)}
-        self._task.schedule(**{**self._arguments, **given})
+    def after_rollback(self, watch: Watch) -> None:
+        if watch in self._latecomers and self in watch.onlookers:
+            self.after_commit(watch)  # only a savepoint, with the write that gave it a say
+        elif watch in self.awaited:
+            self._leave()
+            if self._holder not in (None, watch):
+                may_be_stored = self._may_be_stored()
+                self._change_row(None)
+                if may_be_stored or (self._holder and self._wait != Wait.FOR_WRITER):
+                    alias = watch.connection.alias
+                    what = f"its job may run, though the database {alias!r} has rolled back"
+                    report(self._site, self.entry.task, [self.entry.request], what)
+
+    def _may_be_stored(self) -> bool:
+        return self._wait == Wait.FOR_READER and has_waited_out(self.entry.id)
+
+    def _leave(self) -> None:
+        self.awaited = []
+        for watch in self._watches:
+            watch.onlookers.pop(self, None)
+
+    def _change_row(self, wait: Wait | None) -> None:
+        """With None, take it back."""
+        assert self._holder is not None
+        if wait != self._wait and self._outbox.change(self._holder.connection, self.entry, wait):
+            if wait is None:
+                self._holder = None
+            else:
+                self._wait = wait
 
     def _store_without_row(self, connection: Any) -> None:
+        request = self.entry.request
         try:
-            self._outbox.store(self.entry)
+            if self._has_outbox:
+                self._outbox.store(self.entry, self._refusal)
+            else:  # the caller may have gone on to change what it passed
+                given = {"key": request.key, "kwargs": values.decode(request.kwargs)}
+                self._task.schedule(**{**self._arguments, **given})
         except StoreError as error:
-            self._parts = 1
-            with suppress(Exception):
-                self.write_row(connection)
-            if not self._has_row:
-                excuse_loss(self._site, self.entry.task, [self.entry.request], error)
+            with suppress(Refused, Error), table.outside_transaction(connection) as free:
+                if self._has_outbox:
+                    self._outbox.add(free, self.entry, Wait.NONE)
+                    return
+            report_loss(self._site, self.entry.task, [request], error)
 
 
-class _AfterCommit:
-    def __init__(self, job: _Job, connection: Any) -> None:
-        self.job, self.connection = job, connection
-        self.is_unwritten = False
-        connection.on_commit(self)
-        self._callbacks = connection.run_on_commit
-
-    def __call__(self) -> None:
-        self.job.note_commit(self)
-
-    def is_standing(self) -> bool:
-        """Whether no rollback has dropped it. At each, Django makes a new list."""
-        connection = self.connection
-        return connection.run_on_commit is self._callbacks or self in _callbacks(connection)
-
-    def follows_others(self) -> bool:
-        """If one of the site's own callbacks raises, Django drops those after it."""
-        return any(not isinstance(item[1], _AfterCommit) for item in self.connection.run_on_commit)
-
-    def write_later(self) -> None:
-        self.is_unwritten = True
-        if _write_rows_first not in self.connection.execute_wrappers:
-            # Django takes the site's own wrappers off the end.
-            self.connection.execute_wrappers.insert(0, _write_rows_first)
-
-
-def _callbacks(connection: Any) -> list[_AfterCommit]:
-    return [item[1] for item in connection.run_on_commit if isinstance(item[1], _AfterCommit)]
-
-
-def _is_only_reading(connection: Any) -> bool:
-    return not connection.needs_rollback and _sqlite.is_only_reading(connection)
-
-
-def _write_rows_first(execute: Callable[..., Any], sql: str, *details: Any) -> Any:
-    """Once a transaction on SQLite is about to write, the jobs that it has so far get rows."""
-    verb, connection = sql.lstrip(" \t\r\n(")[:9].upper(), details[-1]["connection"]
-    if not verb.startswith(("SELECT", "PRAGMA", "EXPLAIN", "RELEASE")):
-        connection.execute_wrappers.remove(_write_rows_first)
-        for callback in _callbacks(connection):
-            was_unwritten, callback.is_unwritten = callback.is_unwritten, False
-            # Earlier jobs got rows at the savepoint, so a rollback to it takes all of these.
-            if was_unwritten and verb.startswith("ROLLBACK"):
-                callback.job.is_rolled_back = True
-            elif was_unwritten:
-                callback.job.write_row(connection)
-    return execute(sql, *details)
+def _wait_for(watches: list[Watch]) -> Wait | None:
+    """What a row in another database would wait for. None if one of these is a better place."""
+    writers = [watch for watch in watches if watch.has_written()]
+    if any(watch.is_usable() and not table.obstacle(watch.connection) for watch in writers):
+        return None
+    return Wait.FOR_WRITER if writers else Wait.FOR_READER if watches else Wait.NONE

@@ -1,7 +1,8 @@
-"""Report a job that could not be stored after the site's own transaction had committed."""
+"""Report a job that may not have shared the fate of the site's own transaction."""
 
 from __future__ import annotations
 
+import atexit
 import time
 import traceback
 
@@ -13,7 +14,7 @@ from .._model.requests import JobRequest
 from .._model.rows import ProblemRow, new_id
 from .._model.states import ProblemKind
 from .._model.text import storable
-from .._store import StoreError
+from .._store import StoreError, Tables
 from .._system.log import logger
 from .._worker.queue import TaskQueue
 from .._worker.site import Site
@@ -26,11 +27,30 @@ def excuse_loss(site: Site, task: str, requests: list[JobRequest], error: StoreE
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
     if "run_and_clear_commit_hooks" not in callers:
         return False
-    lost = "its job" if len(requests) == 1 else f"a batch of {len(requests):,} jobs"
-    arguments = " ".join(values.preview(request.kwargs, 2000) for request in requests[:20])
-    detail = f"{lost} could not be stored, and is lost: {error}\nArguments: {arguments}"
-    _losses.report(site, Problem(task, ProblemKind.IN_DOUBT, requests[0].key, detail))
+    report_loss(site, task, requests, error)
     return True
+
+
+def report_loss(site: Site, task: str, requests: list[JobRequest], error: StoreError) -> None:
+    lost = "its job" if len(requests) == 1 else f"a batch of {len(requests):,} jobs"
+    report(site, task, requests, f"{lost} could not be stored, and is lost: {error}")
+
+
+def report(site: Site, task: str, requests: list[JobRequest], what: str) -> None:
+    detail = f"{what}\n{arguments_of(requests)}"
+    _losses.report(site, Problem(task, ProblemKind.IN_DOUBT, requests[0].key, detail))
+
+
+def arguments_of(requests: list[JobRequest]) -> str:
+    return "Arguments: " + " ".join(values.preview(each.kwargs, 2000) for each in requests[:20])
+
+
+def note_doubt(db: Tables, site: Site, task: str, key: str | None, detail: str) -> None:
+    """Once, until it is dismissed."""
+    with TaskQueue(db, site.spec(task)) as queue:
+        doubts = db.doubts(task, queue.row.doubts)
+        if not any((doubt.key, doubt.detail) == (key, detail) for doubt in doubts):
+            queue.report(ProblemKind.IN_DOUBT, key, detail, is_new=True)
 
 
 class _Losses:
@@ -50,10 +70,16 @@ class _Losses:
         except Exception:
             logger().exception("on_problem failed while reporting: %s", problem)
         self._unrecorded.append((site, problem, was_heard))
-        request_finished.connect(self._record)
+        request_finished.connect(self._after_request)
+        atexit.unregister(self._record)
+        atexit.register(self._record)  # a command has no next request
 
-    def _record(self, **signal: object) -> None:
-        if not self._unrecorded or time.monotonic() < self._next_try:
+    def _after_request(self, **signal: object) -> None:
+        if time.monotonic() >= self._next_try:
+            self._record()
+
+    def _record(self) -> None:
+        if not self._unrecorded:
             return
         losses, self._unrecorded = self._unrecorded, []
         site = losses[0][0]  # a Django process has one

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -17,18 +16,21 @@ from django.db import DatabaseError
 
 from .._model.states import JobState
 from .._store import Tables
+from .._system.log import logger
 from .._worker import orders
 from .._worker.queue import TaskQueue
 from .._worker.site import Site
 from . import _outbox_table as table
 from . import _sqlite
-from ._outbox_table import LATEST, Entry, entry_id, written_at
+from ._losses import arguments_of, note_doubt
+from ._outbox_table import LATEST, Entry, Wait, entry_id, written_at
 
 _MEMO = ("", "outbox")  # no task can have this name
 _AT_ONCE = 100
 _READ_PATIENCE = 0.5
 """Seconds for which a locked SQLite database may keep the store waiting."""
-_LONGEST_TRANSACTION = 7 * 86400
+_LONGEST_WAIT = 600
+"""Seconds after which the process of a row that still waits is taken for dead."""
 
 StoreNames = Callable[[Tables], Collection[str]]
 
@@ -58,8 +60,12 @@ def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None =
     while not is_done:
         with site.store.write(background=own is None) as db:
             spent, entries, is_done = _take(db, sources, names_of(db), through)
-            for entry in entries:
-                first = min(first, store(db, site, entry, is_late=entry.id != own))
+            for entry, wait in entries:
+                if wait == Wait.FOR_WRITER:
+                    _doubt(db, site, entry)
+                    first = 0.0
+                else:
+                    first = min(first, store(db, site, entry, is_late=entry.id != own))
     for connection, row_ids in spent.items():
         try:
             if row_ids:
@@ -71,7 +77,7 @@ def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None =
 
 def _take(
     db: Tables, sources: list[Any], stores: Collection[str], through: int
-) -> tuple[dict[Any, list[str]], list[Entry], bool]:
+) -> tuple[dict[Any, list[str]], list[tuple[Entry, int]], bool]:
     """The rows to delete, the jobs to store in this commit, and whether those are all."""
     note, rows = Note.read(db), {}
     new: dict[str, int] = {}
@@ -79,23 +85,32 @@ def _take(
         with _sqlite.patience(source, _READ_PATIENCE):
             rows[source] = table.rows(source, stores, through)
         stored = set(note.receipts.get(source.alias, ()))
-        new |= {row: parts for row, parts in rows[source].items() if row not in stored}
-    counts = Counter(map(entry_id, new))
-    whole = sorted({entry_id(row) for row, parts in new.items() if counts[entry_id(row)] == parts})
-    taken, spent = set(whole[:_AT_ONCE]), {}
+        new |= {entry_id(row): wait for row, wait in rows[source].items() if row not in stored}
+    ready = sorted(job for job, wait in new.items() if wait == Wait.NONE or has_waited_out(job))
+    taken, spent = set(ready[:_AT_ONCE]), {}
     entries: dict[str, Entry] = {}
-    # A job that still lacks a part by then was rolled back in the other database.
-    broken = {job for job in counts.keys() - whole if _age(job) > _LONGEST_TRANSACTION}
     for source, found in rows.items():
-        if fresh := [row for row in found if row in new and entry_id(row) in taken]:
+        if fresh := [row for row in found if entry_id(row) in taken]:
             with _sqlite.patience(source, _READ_PATIENCE):
                 entries |= {entry.id: entry for entry in table.entries(source, fresh)}
-        stored_now = [row for row in found if row not in new] + fresh
+        spent[source] = [row for row in found if entry_id(row) not in new] + fresh
         unread = [row for row in note.receipts.get(source.alias, ()) if written_at(row) > through]
-        note.receipts[source.alias] = sorted(stored_now + unread)
-        spent[source] = stored_now + [row for row in found if entry_id(row) in broken]
+        note.receipts[source.alias] = sorted(spent[source] + unread)
     note.save(db)
-    return spent, [entries[job] for job in sorted(entries)], len(whole) <= _AT_ONCE
+    return spent, [(entries[job], new[job]) for job in sorted(entries)], len(ready) <= _AT_ONCE
+
+
+def _doubt(db: Tables, site: Site, entry: Entry) -> None:
+    detail = (
+        "its job was not stored, since a database that it waited for may not have committed. "
+        "Check the data, and schedule the job again if it should run.\n"
+    ) + arguments_of([entry.request])
+    logger().error("task %r: %s", entry.task, detail)
+    note_doubt(db, site, entry.task, entry.request.key, detail)
+
+
+def has_waited_out(job: str) -> bool:
+    return _age(job) > _LONGEST_WAIT
 
 
 def _age(some_id: str) -> float:

@@ -7,21 +7,23 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, Error, connections, router
+from django.db.models.signals import post_migrate, pre_migrate
 
 from .._dispatch.dispatcher import Dispatcher
 from .._store import StoreError, Tables
 from .._system import threads
 from . import _moving, _sqlite
 from . import _outbox_table as table
+from ._losses import note_doubt
 from ._moving import Note
-from ._outbox_table import Entry, Refused
+from ._outbox_table import Entry, Refused, Wait
 
 T = TypeVar("T")
 
@@ -50,22 +52,30 @@ class Outbox:
         """The jobs that each connection has written, and that nobody here has moved."""
         self._to_note: set[str] = set()
         self._next_note = self._next_unnoted_sweep = -math.inf
-        self._has_exit_hook = False
+        self._has_exit_hook = self._is_migrating = False
+        for signal in (pre_migrate, post_migrate):
+            signal.connect(self._follow_migration)
+
+    def _follow_migration(self, signal: object, **details: object) -> None:
+        """A data migration may enqueue before the table has had its turn."""
+        self._is_migrating = signal is pre_migrate
 
     # Writing
 
-    def add(self, connection: Any, entry: Entry, parts: int = 1) -> None:
+    def add(self, connection: Any, entry: Entry, wait: Wait) -> None:
         """Write the job in the connection's transaction. Raises Refused."""
-        try:
-            table.insert(connection, self._store_name(connection.alias), entry, parts)
-        except Refused as refusal:
-            if not (_sqlite.is_busy(error := refusal.args[0]) or table.is_read_only(error)):
-                self._complain_of_table(connection.alias, refusal)
-            raise
+        table.insert(connection, self._store_name(connection.alias), entry, wait)
         self._unmoved.setdefault(connection, set()).add(entry.id)
         if not (self._has_exit_hook or self._site.is_under_test):
             self._has_exit_hook = True
             atexit.register(self._at_exit)
+
+    def change(self, connection: Any, entry: Entry, wait: Wait | None) -> bool:
+        """Alter a committed row. Gives whether that worked."""
+        with self._leaving_jobs(connection.alias), table.outside_transaction(connection) as free:
+            table.change(free, entry, wait)
+            return True
+        return False
 
     def _store_name(self, alias: str) -> str:
         """Rows name their store, so that a copy of the database takes no job to another site."""
@@ -107,11 +117,17 @@ class Outbox:
                 self._unmoved.pop(connection, None)
             self._dispatcher.job_is_due_in(due_in)
 
-    def store(self, entry: Entry) -> None:
-        """For a job that has no row."""
+    def store(self, entry: Entry, refusal: Refused | None) -> None:
+        """For a job that has no row. The site's owner hears if that is for want of the table."""
+        mistake = refusal if refusal and refusal.is_mistake and not self._is_migrating else None
+        if mistake:
+            message = f"{mistake}\n{mistake.error}"
+            self._dispatcher.complaints.complain(f"outbox table {mistake.alias}", message)
         with self._site.store.write() as db:
             due_in = _moving.store(db, self._site, entry)
-        self._dispatcher.job_is_due_in(due_in)
+            if mistake:
+                note_doubt(db, self._site, entry.task, None, str(mistake))
+        self._dispatcher.job_is_due_in(0.0 if mistake else due_in)
 
     def end_of_work(self, **signal: object) -> None:
         """After a request or a run. Django does not announce every commit, so ask for a sweep."""
@@ -158,18 +174,16 @@ class Outbox:
         return bool(sources)
 
     def find(self, key: str) -> Entry | None:
-        """A job that is committed, or written by this thread, and may not be stored yet."""
+        """A job that is committed, and may not be stored yet."""
         with self._site.store.read() as db:
             note, stores = Note.read(db), self._store_names(db)
         return _off_loop(partial(self._find, note, stores, key))
 
     def _find(self, note: Note, stores: list[str], key: str) -> Entry | None:
         for alias in _databases(note, with_home=not self._site.is_under_test):
-            ours = connections[alias]
-            is_usable = ours in self._unmoved and not ours.needs_rollback
             with (
                 suppress(Error if alias in note.receipts else Exception),
-                nullcontext(ours) if is_usable else table.own_connection(alias) as connection,
+                table.own_connection(alias) as connection,
             ):
                 if entry := table.find(connection, stores, key):
                     return entry
@@ -185,13 +199,6 @@ class Outbox:
             if not (_sqlite.is_busy(error) or table.is_missing(error)):
                 message = f"any jobs in {table.TABLE} of the database {alias!r} must wait: {error}"
                 self._dispatcher.complaints.complain(f"outbox {alias}", message)
-
-    def _complain_of_table(self, alias: str, error: Exception) -> None:
-        self._dispatcher.complaints.complain(
-            f"outbox table {alias}",
-            f"jobs cannot join transactions of the database {alias!r}, so a kill at a commit can "
-            f"lose one: {error}\nRun: manage.py migrate piggycron --database={alias}",
-        )
 
 
 def _off_loop(work: Callable[[], T]) -> T:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from django.db import DatabaseError, ProgrammingError, connections, transaction
@@ -26,6 +27,22 @@ _NO_RIGHT = 1142  # on MySQL
 
 class Refused(Exception):
     """The row was not written, and the transaction is as it was."""
+
+    def __init__(self, alias: str, error: DatabaseError) -> None:
+        super().__init__(
+            f"jobs cannot join transactions of the database {alias!r}, so a kill at a commit can "
+            f"lose one.\nRun: manage.py migrate piggycron --database={alias}"
+        )
+        self.alias, self.error = alias, error
+        self.is_mistake = not (_sqlite.is_busy(error) or is_read_only(error))
+
+
+class Wait(IntEnum):
+    """What a committed row still waits for: a transaction of another database, if anything."""
+
+    FOR_READER = 0
+    NONE = 1
+    FOR_WRITER = 2
 
 
 class Entry(NamedTuple):
@@ -66,17 +83,53 @@ def own_connection(alias: str) -> Iterator[Any]:
         yield connection
 
 
-def insert(connection: Any, store: str, entry: Entry, parts: int) -> None:
-    """`parts` is the number of databases that must each commit a row for the job."""
-    request, alias = entry.request, connection.alias
+def outside_transaction(connection: Any) -> AbstractContextManager[Any]:
+    return nullcontext(connection) if connection.autocommit else own_connection(connection.alias)
+
+
+def _row_id(connection: Any, entry: Entry) -> str:
+    return entry.id + digest(connection.alias)[:8]
+
+
+def insert(connection: Any, store: str, entry: Entry, wait: Wait) -> None:
+    request, owner = entry.request, digest(store, connection.alias)
     text = json.dumps([entry.task, *request[:-1], request.rule and request.rule.text])
-    row = (entry.id + digest(alias)[:8], digest(store, alias), written_at(entry.id), parts)
+    row = (_row_id(connection, entry), owner, written_at(entry.id), int(wait))
     with _harmless(connection), connection.cursor() as cursor:
         cursor.execute(
             f"INSERT INTO {TABLE} (id, owner, written_at, parts, job_key, job) "
             "VALUES (%s, %s, %s, %s, %s, %s)",
             (*row, digest(request.key), text),
         )
+
+
+def change(connection: Any, entry: Entry, wait: Wait | None) -> None:
+    """With None, delete its row."""
+    verb = f"DELETE FROM {TABLE}" if wait is None else f"UPDATE {TABLE} SET parts = {wait:d}"
+    with connection.cursor() as cursor:
+        cursor.execute(f"{verb} WHERE id = %s", [_row_id(connection, entry)])
+
+
+def obstacle(connection: Any) -> DatabaseError | None:
+    """Why its transaction could not take a row, if it could not."""
+    only_ask = "EXPLAIN " if connection.vendor == "sqlite" else ""  # which takes no lock
+    try:
+        with _harmless(connection), connection.cursor() as cursor:
+            cursor.execute(f"{only_ask}DELETE FROM {TABLE} WHERE 1 = 0")
+    except Refused as refusal:
+        return refusal.error
+    return None
+
+
+def is_replica(connection: Any) -> bool:
+    """Whether it can only be read."""
+    if connection.vendor == "sqlite":
+        return _sqlite.is_read_only(connection)
+    if connection.vendor == "postgresql":  # which would first say that the table is missing
+        with connection.cursor() as cursor:
+            cursor.execute("SHOW transaction_read_only")
+            return bool(cursor.fetchone()[0] == "on")
+    return (error := obstacle(connection)) is not None and is_read_only(error)
 
 
 @contextmanager
@@ -97,7 +150,7 @@ def _harmless(connection: Any) -> Iterator[None]:
         if savepoint:
             connection.savepoint_commit(savepoint)
     if refusal is not None:
-        raise Refused(refusal) from refusal
+        raise Refused(connection.alias, refusal) from refusal
 
 
 def _ends_only_its_statement(error: DatabaseError) -> bool:
@@ -137,7 +190,7 @@ def _owners(connection: Any, stores: Collection[str]) -> list[str]:
 
 
 def rows(connection: Any, stores: Collection[str], through: int = LATEST) -> dict[str, int]:
-    """The id of each that is committed, and its job's number of parts."""
+    """The id of each that is committed, and its `Wait`."""
     with connection.cursor() as cursor:
         if getattr(connection, "isolation_level", None) == "read uncommitted":  # only on MySQL
             cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # for one statement

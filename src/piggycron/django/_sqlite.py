@@ -6,6 +6,8 @@ outbox must not make a writer of a transaction that is none, nor write beside on
 
 from __future__ import annotations
 
+import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -25,6 +27,16 @@ def is_only_reading(connection: Any) -> bool:
     with closing(sqlite3.connect(":memory:")) as nowhere, suppress(InterruptedError):
         connection.connection.backup(nowhere, pages=1, progress=give_up)
     return statuses[0] not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+
+def is_read_only(connection: Any) -> bool:
+    """Trying to write would take a lock."""
+    [is_query_only] = connection.connection.execute("PRAGMA query_only").fetchone()
+    name = str(connection.settings_dict["NAME"])
+    if is_query_only or re.search("[?&](mode=ro|immutable=1)", name):
+        return True
+    [(_, _, file), *_] = connection.connection.execute("PRAGMA database_list")
+    return bool(file) and not os.access(file, os.W_OK)
 
 
 def error_name(error: BaseException) -> str:

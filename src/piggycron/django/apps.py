@@ -12,6 +12,7 @@ from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import request_finished
+from django.db.backends.signals import connection_created
 from django.utils.module_loading import module_has_submodule
 
 from .._config import ConfigError
@@ -24,6 +25,7 @@ from ._losses import excuse_loss
 from ._outbox import Outbox
 from ._registry import registry
 from ._settings import SettingsReader
+from ._watch import watch_early
 
 
 class PiggycronConfig(AppConfig):
@@ -42,6 +44,7 @@ class PiggycronConfig(AppConfig):
     def ready(self) -> None:
         for check in _checks.ALL:
             checks.register(check, "piggycron")
+        connection_created.connect(watch_early)
         self._load()
 
     @property
