@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 from support import EXAMPLES, blocks, python
-from sweeping import files, moment, plant
+from sweeping import by_date, files, moment, plant
 from werkzeug.test import Client
 
 pytestmark = pytest.mark.usefixtures("home")
 
-FIRST, DJANGO, SQLALCHEMY = blocks("cleanup.md")
+FIRST, DJANGO, SQLALCHEMY, ALL_BUT = blocks("cleanup.md")
 
 
 def piggycron(arguments, cwd, code=0):
@@ -124,6 +124,14 @@ def test_files_that_a_model_refers_to_are_kept_with_one_query_a_sweep(tmp_path, 
         "deleted 1 file (10 bytes), 0 errors",
     ]
     assert files(tmp_path / "uploads") == ["a/счёт.pdf"]
+
+
+def test_the_keep_that_resolves_works_through_a_link(tmp_path):
+    plant(tmp_path / "shared", "used", "tmp/orphan")
+    (tmp_path / "uploads").symlink_to("shared")
+    exec(ALL_BUT, site := {"BASE": tmp_path})
+    assert by_date(tmp_path / "uploads", keep=site["all_but_tmp"])().errors == 0
+    assert files(tmp_path / "shared") == ["used"]
 
 
 @pytest.mark.parametrize(

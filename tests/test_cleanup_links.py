@@ -4,7 +4,7 @@ import os
 import runpy
 
 import pytest
-from sweeping import NEVER, by_date, files, plant
+from sweeping import NEVER, by_date, files, plant, run_once
 
 
 @pytest.fixture
@@ -48,16 +48,56 @@ def test_keep_is_asked_under_a_link_in_the_home_folder(real, tmp_path):
     assert files(real) == ["used"]
 
 
-@pytest.mark.parametrize("form", ["relative_to", "dict", "all but", "relpath"])
-def test_a_keep_that_knows_only_the_given_path_still_lets_files_go(real, link, form):
+def test_keep_is_asked_under_every_link_however_many(real, tmp_path):
+    links = [tmp_path / f"home/site{number}" for number in range(20)]
+    for number in range(3000):
+        (tmp_path / f"home/{number}").touch()
+    for link in links:
+        link.symlink_to(real)
+        plant(real, link.name)
+    by_date(real, keep={link / link.name for link in links}.__contains__)()
+    assert files(real) == sorted(link.name for link in links)
+
+
+@pytest.mark.parametrize("form", ["name", "relative_to", "dict", "resolve"])
+def test_a_keep_that_no_other_path_misleads_lets_files_go(real, link, form):
     keep = {
+        "name": lambda path: path.name != "orphan",
         "relative_to": lambda path: str(path.relative_to(link)) == "used",
         "dict": {link / "used": True, link / "tmp/orphan": False}.__getitem__,
-        "all but": lambda path: not path.is_relative_to(link / "tmp"),
-        "relpath": lambda path: os.path.relpath(path, link) != "tmp/orphan",
+        "resolve": lambda path: not path.resolve().is_relative_to((link / "tmp").resolve()),
     }
     assert by_date(link, keep=keep[form])().errors == 0
     assert files(real) == ["used"]
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"older_than": NEVER, "max_size": "20 B"}], ids=["age", "size"]
+)
+@pytest.mark.parametrize("form", ["mixed", "all but", "relpath"])
+def test_a_keep_that_contradicts_itself_loses_no_file_and_fails_the_run(
+    real, link, tmp_path, form, rules
+):
+    plant(real, "tmp/used", "tmp/orphan", "used")
+    in_use = {real / "tmp/used"}
+    keep = {
+        "mixed": lambda path: path in in_use or not path.is_relative_to(link / "tmp"),
+        "all but": lambda path: not path.is_relative_to(link / "tmp"),
+        "relpath": lambda path: not os.path.relpath(path, link).startswith("tmp"),
+    }
+    run = run_once(tmp_path / "store", by_date(link, keep=keep[form], **rules))
+    assert files(real) == ["tmp/orphan", "tmp/used", "used"]
+    assert run.outcome == "failed"
+    assert "call path.resolve() and compare with resolved paths" in run.summary
+    result = by_date(link, keep=keep[form], dry_run=True, **rules)()
+    assert f"no under '{link}' and yes under '{real}'" in str(result)
+
+    def mended(path):
+        path = path.resolve()
+        return path in in_use or not path.is_relative_to((link / "tmp").resolve())
+
+    assert run_once(tmp_path / "store", by_date(link, keep=mended, **rules)).outcome == "ok"
+    assert files(real) == ["tmp/used", "used"]
 
 
 def test_a_file_stays_if_keep_fails_under_another_path(real, link):

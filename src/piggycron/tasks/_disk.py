@@ -36,6 +36,9 @@ if sys.platform != "win32":
         def has(self, name: str) -> bool:
             return os.access(name, os.F_OK, dir_fd=self.anchor)
 
+        def is_writable(self) -> bool:
+            return os.access(".", os.W_OK, dir_fd=self.anchor)
+
         def lstat(self, name: str) -> os.stat_result:
             return os.lstat(name, dir_fd=self.anchor)
 
@@ -148,6 +151,9 @@ else:
 
         def has(self, name: str) -> bool:
             return os.path.exists(os.path.join(self.anchor, name))
+
+        def is_writable(self) -> bool:
+            return True  # Windows goes by the file, whose permissions all of its names share
 
         def lstat(self, name: str) -> os.stat_result:
             return lstat_at(name, dir_fd=self.anchor)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
+from ._aliases import Names
 from ._disk import Directory, is_gone, is_in_use, is_same_file
+from ._hard_links import Stamps
 from ._result import CleanupResult
 from ._room import is_out_of_room, why_no_room
 from ._rules import Rules
@@ -15,8 +18,7 @@ from ._walk import Folder
 
 OnFile = Callable[[str, bool], object]
 """Gets the path of a file that has gone, and whether it went from the trash."""
-
-_MOST_LINKED_FILES = 20_000
+Opener = Callable[[Names], Directory]
 
 
 class Disposer:
@@ -30,41 +32,32 @@ class Disposer:
 
             self._keep = Keep(rules.keep, rules.root, result)
         self._lacked_room = False
-        self._link_dates: dict[tuple[int, ...], float] = {}
+        self.stamps = Stamps(rules)
 
-    def date(self, facts: os.stat_result) -> float:
-        """As the rules have it, but for the stamp that taking a hard link puts on the others."""
-        return self._link_dates.get(_link_key(facts, facts.st_nlink)) or self._rules.date(facts)
-
-    def take(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
-        """Whether the file at the path `names`, which lies in `directory`, has gone."""
-        result = self._result
-        try:
-            if self._keep is not None and self._is_kept(directory, names, facts):
-                return False
-            if self._trash is None:
-                if not result.dry_run:
-                    directory.unlink(names[-1])
-                result.deleted += 1
-                result.bytes_freed += facts.st_size
-            else:
-                if not result.dry_run:
-                    self._trash.put(directory, names, facts)
-                result.trashed += 1
-                result.bytes_trashed += facts.st_size
-        except OSError as error:
-            if is_gone(error) and not directory.has(names[-1]):
-                return True
-            self._note("/".join(names), error)
-            self._lacked_room |= is_out_of_room(error)
-            result.bytes_stuck += facts.st_size
+    def take(self, open_folder: Opener, paths: Sequence[Names], facts: os.stat_result) -> bool:
+        """Whether these names of one file have gone. All are checked before any is taken."""
+        if self._keep is not None and self._is_kept(paths, facts):
             return False
-        if facts.st_nlink > 1 and len(self._link_dates) < _MOST_LINKED_FILES:
-            links_left = facts.st_nlink - 1 if self._trash is None else facts.st_nlink
-            self._link_dates[_link_key(facts, links_left)] = self.date(facts)
-        if self._on_file is not None:
-            self._on_file("/".join(names), False)
+        has_others = len(paths) > 1
+        for path in paths if self._keep is not None or has_others else ():
+            try:
+                if not _is_ready(open_folder(path[:-1]), path[-1], facts, has_others):
+                    return False
+            except OSError as error:
+                return self._give_up(path, facts, error)
+        size = 0 if self.stamps.has(facts) else facts.st_size
+        for path in paths:
+            try:
+                is_taken = self._remove(open_folder(path[:-1]), path, facts, size)
+            except OSError as error:
+                return self._give_up(path, facts, error)
+            if is_taken and self._on_file is not None:
+                self._on_file("/".join(path), False)
+            size = 0
         return True
+
+    def would_keep(self, path: Names) -> bool:
+        return self._keep is not None and bool(self._keep.ask(path))
 
     def empty_trash(self, now: float) -> Iterator[None]:
         """Yields after each file."""
@@ -108,19 +101,51 @@ class Disposer:
         else:
             self._result.add_error(path, error.strerror)
 
-    def _is_kept(self, directory: Directory, names: Sequence[str], facts: os.stat_result) -> bool:
+    def _is_kept(self, paths: Sequence[Names], facts: os.stat_result) -> bool:
         assert self._keep is not None
-        try:
-            if self._keep.wants(names):
+        doubts = {}
+        for path in paths:
+            if (answer := self._keep.ask(path)) is True:
                 return True
-        except Exception as error:
-            self._result.add_error("/".join(names), f"kept, since keep= raised {error!r:.100}")
+            if answer:
+                doubts["/".join(path)] = answer
+        for doubt in doubts.items():
+            self._result.add_error(*doubt)
+        if doubts:
             self._result.bytes_stuck += facts.st_size
-            return True
-        # A new upload may have taken the name while we asked.
-        return not is_same_file(facts, directory.lstat(names[-1]))
+        return bool(doubts)
+
+    def _remove(self, directory: Directory, path: Names, facts: os.stat_result, size: int) -> bool:
+        """False if it had gone already."""
+        result = self._result
+        try:
+            if self._trash is None:
+                if not result.dry_run:
+                    directory.unlink(path[-1])
+                result.deleted += 1
+                result.bytes_freed += size
+            else:
+                if not result.dry_run:
+                    self._trash.put(directory, path, facts)
+                result.trashed += 1
+                result.bytes_trashed += size
+        except OSError as error:
+            if is_gone(error) and not directory.has(path[-1]):
+                return False
+            raise
+        return True
+
+    def _give_up(self, path: Names, facts: os.stat_result, error: OSError) -> bool:
+        self._note("/".join(path), error)
+        self._lacked_room |= is_out_of_room(error)
+        self._result.bytes_stuck += facts.st_size
+        return False
 
 
-def _link_key(facts: os.stat_result, links: int) -> tuple[int, ...]:
-    """Differs once the file is written to, or a new upload is linked to it."""
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns, links
+def _is_ready(directory: Directory, name: str, facts: os.stat_result, has_others: bool) -> bool:
+    """A new upload may have taken the name while `keep` was asked."""
+    if has_others and not directory.is_writable():
+        raise OSError(errno.EACCES, "its folder cannot be written")
+    with suppress(FileNotFoundError):
+        return is_same_file(facts, directory.lstat(name))
+    return True

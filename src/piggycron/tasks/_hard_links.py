@@ -1,39 +1,121 @@
-"""Counting a file once toward `max_size`, however many names it has."""
+"""Files with several names: what a sweep must know of each, in a few bytes."""
 
 from __future__ import annotations
 
+import math
 import os
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
-_MOST_LINKED_FILES = 100_000
-_PINNED = 0
+from ._oldest import Candidate
+from ._rules import Rules
+
+_KEYS = 2**64 - 59  # a prime, so that every bit of ReFS's longer inode numbers counts
+_BUCKETS = 1021
+_NAMES = 2**32
 
 
-class HardLinks:
-    """How many names each file has in the folder. It takes up room until the last has gone."""
+Number = TypeVar("Number", int, float)
+
+
+class Table(Generic[Number]):
+    """Numbers by whole number, 0 unless set, in a fraction of the memory of a dict."""
+
+    def __init__(self, typecode: str) -> None:
+        self._buckets: dict[int, tuple[array[int], array[Number]]]
+        self._buckets = defaultdict(lambda: (array("Q"), array(typecode)))
+
+    def __bool__(self) -> bool:
+        return bool(self._buckets)
+
+    def __getitem__(self, key: int) -> Number:
+        key %= _KEYS
+        keys, values = self._buckets.get(key % _BUCKETS, ((), ()))
+        at = bisect_left(keys, key)
+        return values[at] if at < len(keys) and keys[at] == key else 0
+
+    def __setitem__(self, key: int, value: Number) -> None:
+        key %= _KEYS
+        keys, values = self._buckets[key % _BUCKETS]
+        at = bisect_left(keys, key)
+        if at < len(keys) and keys[at] == key:
+            values[at] = value
+        else:
+            keys.insert(at, key)
+            values.insert(at, value)
+
+    def change_all(self, change: Callable[[Number], Number]) -> None:
+        for _, values in self._buckets.values():
+            values[:] = array(values.typecode, map(change, values))
+
+
+class Links:
+    """By inode: how many names a file has in the folder, and when the last was moved in."""
 
     def __init__(self) -> None:
-        self._names: dict[int, int] = {}
+        # Both in one number, since a second table would repeat every inode.
+        self._table = Table[int]("Q")
+        self._arrivals = array("d", [-math.inf])
 
-    def add(self, facts: os.stat_result) -> int:
-        """Returns by how much this name makes the folder grow."""
-        if (names := self._names.get(facts.st_ino)) is not None:
-            self._names[facts.st_ino] += names != _PINNED
-            return 0
-        if facts.st_nlink > 1 and len(self._names) < _MOST_LINKED_FILES:
-            self._names[facts.st_ino] = 1
-        return facts.st_size
+    def add_name(self, inode: int) -> int:
+        self._table[inode] = both = self._table[inode] + 1
+        return both % _NAMES
 
-    def remove(self, facts: os.stat_result) -> int:
-        """Returns by how much the folder shrinks without this name."""
-        if (names := self._names.pop(facts.st_ino, 1)) == 1:
-            return facts.st_size
-        self._names[facts.st_ino] = names - 1
-        return 0
+    def names(self, inode: int) -> int:
+        return self._table[inode] % _NAMES
 
-    def pin(self, facts: os.stat_result) -> None:
-        """One name stays, so taking the others would free nothing."""
-        if facts.st_ino in self._names:
-            self._names[facts.st_ino] = _PINNED
+    def forget_names(self) -> None:
+        self._table.change_all(lambda both: both - both % _NAMES)
 
-    def is_pinned(self, facts: os.stat_result) -> bool:
-        return self._names.get(facts.st_ino) == _PINNED
+    def arrival(self, inode: int) -> float:
+        return self._arrivals[self._table[inode] // _NAMES]
+
+    def set_arrival(self, inode: int, arrival: float) -> None:
+        if arrival != self._arrivals[-1]:
+            self._arrivals.append(arrival)
+        self._table[inode] = (len(self._arrivals) - 1) * _NAMES + self.names(inode)
+
+
+def tag(path: str, inode: int) -> str:
+    """A path that sorts beside the file's other names. No real one starts with a slash."""
+    return f"/{inode}/{path}"
+
+
+def untag(candidate: Candidate) -> tuple[int | None, str]:
+    if (path := candidate[1])[0] != "/":
+        return None, path
+    _, inode, path = path.split("/", 2)
+    return int(inode), path
+
+
+class Stamps:
+    """Taking one name stamps the ctime of the others, which must not pass for an arrival."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._ctimes = rules, Table[float]("d")
+
+    def note(self, facts: os.stat_result, *, is_unlinked: bool) -> None:
+        if facts.st_nlink > 1:
+            key = _key(facts, facts.st_nlink - is_unlinked)
+            self._ctimes[key] = self._ctime_before(facts) or facts.st_ctime
+
+    def has(self, facts: os.stat_result) -> bool:
+        """Whether another name of this file has been taken."""
+        return bool(self._ctime_before(facts))
+
+    def date(self, facts: os.stat_result) -> float:
+        return min(self._rules.date(facts), self._ctime_before(facts) or math.inf)
+
+    def dates(self, files: Sequence[os.stat_result]) -> list[float]:
+        return list(map(self.date, files)) if self._ctimes else self._rules.dates(files)
+
+    def _ctime_before(self, facts: os.stat_result) -> float:
+        return self._ctimes[_key(facts, facts.st_nlink)] if self._ctimes else 0.0
+
+
+def _key(facts: os.stat_result, links: int) -> int:
+    """Differs once the file is written to, or a new upload is linked to it."""
+    return hash((facts.st_ino, facts.st_size, facts.st_mtime_ns, links))

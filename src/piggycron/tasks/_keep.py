@@ -21,14 +21,22 @@ class Keep:
     def _other_roots(self) -> list[Path]:
         return other_spellings(self._root)
 
-    def wants(self, names: Sequence[str]) -> bool:
-        """Raises what `keep` raises."""
-        if check_ran(self._keep(Path(self._root, *names))):
-            return True
-        root = next((root for root in self._other_roots if self._knows(root, names)), None)
-        # A keep of "all that is not under X" says yes to every path that it does not know.
-        if root is None or self._knows(strange_spelling(self._root), names):
-            return False
+    def ask(self, names: Sequence[str]) -> bool | str:
+        """Whether `keep` wants the file, or else why that cannot be told."""
+        try:
+            if check_ran(self._keep(Path(self._root, *names))):
+                return True
+            root = next((root for root in self._other_roots if self._knows(root, names)), None)
+            if root is None:
+                return False
+            # A keep of "all that is not under X" says yes to every path that it does not know.
+            if self._knows(strange_spelling(self._root), names):
+                return (
+                    "kept; have keep= call path.resolve() and compare with resolved paths. It "
+                    f"says no under {self._root!r} and yes under {str(root)!r}, the same folder"
+                )
+        except Exception as error:
+            return f"kept, since keep= raised {error!r:.100}"
         self._result.kept_under = str(root)
         return True
 

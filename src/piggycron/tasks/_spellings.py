@@ -5,14 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from ._disk import home_folders
 from ._places import code_folders
-
-_MOST_SPELLINGS = 16
-_MOST_ENTRIES = 1000
 
 
 def other_spellings(root: str) -> list[Path]:
@@ -24,8 +20,7 @@ def other_spellings(root: str) -> list[Path]:
     for link in _links_near([Path(start) for start in starts if os.path.isabs(start)]):
         with suppress(ValueError):
             found.append(link / real.relative_to(os.path.realpath(link)))
-    others = (path for path in dict.fromkeys([real, *found]) if path != given)
-    return list(islice(others, _MOST_SPELLINGS))
+    return [path for path in dict.fromkeys([real, *found]) if path != given]
 
 
 def strange_spelling(root: str) -> Path:
@@ -43,6 +38,4 @@ def _links_near(folders: list[Path]) -> Iterator[Path]:
     yield from filter(os.path.islink, ways)
     for folder in dict.fromkeys(folders):
         with suppress(OSError), os.scandir(folder) as entries:
-            yield from [
-                Path(entry) for entry in islice(entries, _MOST_ENTRIES) if entry.is_symlink()
-            ]
+            yield from [Path(entry) for entry in entries if entry.is_symlink()]

@@ -12,11 +12,12 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from .._model.durations import describe_duration
-from ._aliases import Aliases
+from ._aliases import Aliases, Names
 from ._arrivals import Arrivals
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
-from ._oldest import FIRST, Candidate, Oldest
+from ._hard_links import Table, untag
+from ._oldest import FIRST, Candidate
 from ._result import CleanupResult
 from ._rules import Rules
 from ._sizes import describe_size
@@ -52,11 +53,14 @@ class Sweep:
         if rules.by_arrival and rules.recursive:
             self._arrivals = Arrivals(memory, facts, rules.exclude)
         self._disposer = Disposer(rules, self.result, self._trash, on_file)
+        self._stamps = self._disposer.stamps
+        self._stuck = Table[int]("B")
+        """The inodes of expired files with hard links that could not be taken."""
         self._stage = Stage.TRASH
         self._place: list[Any] = []
         self._walk: Walk | None = None
         self._aliases: Aliases | None = None
-        self._survey = Survey(rules, self._now, FIRST)
+        self._survey = Survey(rules, self._now, self._stamps)
         self._after = FIRST
         """The last file that was considered for the sake of the size."""
         self._seconds = self._deadline = 0.0
@@ -118,7 +122,7 @@ class Sweep:
         self._disposer.check_room()
         self.result.is_final = True
 
-    def _is_excluded_by_link(self, names: tuple[str, ...]) -> bool:
+    def _is_excluded_by_link(self, names: Names) -> bool:
         if self._rules.excluded is None:
             return False
         if self._aliases is None:
@@ -174,7 +178,7 @@ class Sweep:
             return
         if folder.is_protected or self._rules.protects_file(folder.names, name):
             self._survey.add_kept(facts)
-        elif not self._is_expired(folder, date := self._disposer.date(facts)):
+        elif not self._is_expired(folder, date := self._stamps.date(facts)):
             self.result.arrived_lately += 1
             self.result.in_doubt += max(date, folder.arrival.earliest) < self._cutoff
             if self._rules.max_size is not None:
@@ -189,7 +193,15 @@ class Sweep:
             return False
         if self._arrivals is not None and not folder.gone:
             self._arrivals.save_early()
-        return self._disposer.take(folder.directory, names, facts)
+        bytes_stuck = self.result.bytes_stuck
+        if self._disposer.take(lambda _: folder.directory, [names], facts):
+            self._stamps.note(facts, is_unlinked=not (self._rules.dry_run or self._trash))
+            return True
+        if facts.st_nlink > 1 and self.result.bytes_stuck > bytes_stuck:
+            if self._stuck[facts.st_ino]:
+                self.result.bytes_stuck = bytes_stuck
+            self._stuck[facts.st_ino] = 1
+        return False
 
     def _is_expired(self, folder: Folder, date: float) -> bool:
         return date < self._cutoff and folder.arrival.latest < self._cutoff
@@ -205,17 +217,24 @@ class Sweep:
     # The size rule
 
     def _fit(self, max_size: int, is_measured: bool) -> Iterator[None]:
+        file: list[Candidate] = []  # the names of one file that have come up so far
         with closing(Descent(self._rules.root)) as descent:
             while True:
-                if not is_measured:
-                    yield from self._measure()
+                if not is_measured or (self._survey.is_scattered and self._needs_more(max_size)):
+                    yield from self._measure(file[-1] if file else self._after)
                 survey, is_measured = self._survey, False
                 for candidate in survey.oldest if self._needs_more(max_size) else ():
-                    survey.size -= self._take_for_size(descent, candidate)
-                    self._after = candidate
-                    if not self._needs_more(max_size):
-                        break
-                    yield
+                    inode, _ = untag(candidate)
+                    if file and inode != untag(file[0])[0]:  # one of its names must stay
+                        self._after, file = file[-1], []
+                        yield
+                    file.append(candidate)
+                    if inode is None or len(file) == survey.links.names(inode):
+                        survey.size -= self._take_for_size(descent, file)
+                        self._after, file = candidate, []
+                        if not self._needs_more(max_size):
+                            break
+                        yield
                 if survey.has_all or not self._needs_more(max_size):
                     break
         self.result.size = survey.size
@@ -226,80 +245,86 @@ class Sweep:
         """A file that could not be taken may yet go, so no newer one is taken in its place."""
         return self._survey.size - self.result.bytes_stuck > max_size
 
-    def _measure(self) -> Iterator[None]:
+    def _measure(self, after: Candidate) -> Iterator[None]:
         """Walk again, for today's size and the next oldest files.
 
         No figure outlives the run, since only a whole walk shows what has gone in a pause. So a
         measuring that was stopped begins again, and then does not stop, or it might never end.
         """
-        rules, memory = self._rules, self._memory
-        self._survey.oldest = Oldest()  # or the memory of two walks would add up
-        survey = Survey(rules, self._now, self._after)
+        rules, memory, survey = self._rules, self._memory, self._survey
         label = ascii((rules.fingerprint(), self._began))
         is_noted = memory.recall("measuring") == label
-        pause_at = math.inf if is_noted else time.monotonic() + _SURVEY_SECONDS
-        with closing(Walk(rules, self._arrivals, on_error=lambda path, cause: None)) as walk:
-            for folder in walk:
-                self._measure_files(folder, survey)
-                if time.monotonic() >= pause_at:
-                    # Stopping with nothing noted, as on a full disk, could repeat for ever.
-                    if is_noted := is_noted or memory.remember("measuring", label):
-                        yield
-                    pause_at = time.monotonic() + _SURVEY_SECONDS
+        must_finish = is_noted or after != self._after  # no place is saved among a file's names
+        pause_at = math.inf if must_finish else time.monotonic() + _SURVEY_SECONDS
+        while True:
+            survey = survey.again(after)
+            with closing(Walk(rules, self._arrivals, on_error=lambda path, cause: None)) as walk:
+                for folder in walk:
+                    self._measure_files(folder, survey)
+                    if time.monotonic() >= pause_at:
+                        # Stopping with nothing noted, as on a full disk, could repeat for ever.
+                        if is_noted := is_noted or memory.remember("measuring", label):
+                            yield
+                        pause_at = time.monotonic() + _SURVEY_SECONDS
+            if not survey.is_scattered:
+                break
         if is_noted:
             memory.remember("measuring", None)
-        if rules.dry_run:  # what it has taken is still there
-            survey.size, survey.hard_links = self._survey.size, self._survey.hard_links
-        elif self._after == FIRST:  # what the age rule could not take is in line again
+        if rules.dry_run and self._after != FIRST:  # what it has taken is still there
+            survey.size = self._survey.size
+        if not rules.dry_run and self._after == FIRST:  # what the age rule left is in line again
             self.result.bytes_stuck = 0
         self._survey, self._deadline = survey, time.monotonic() + self._seconds
 
     def _measure_files(self, folder: Folder, survey: Survey) -> None:
-        rules, names, files = self._rules, [], []
+        names, files = [], []
         for name in folder.files:
             try:
                 facts = folder.directory.lstat(name)
             except OSError:  # the age rule has reported it
                 continue
-            if not (rules.dry_run and self._is_expired(folder, rules.date(facts))):
+            if not (self._rules.dry_run and self._is_expired(folder, self._rules.date(facts))):
                 names.append(name)
                 files.append(facts)
+            elif self._would_stay(folder, (*folder.names, name)):
+                survey.add_kept(facts)
         folder.files = []
         survey.add(folder, names, files)
 
-    def _take_for_size(self, descent: Descent, candidate: Candidate) -> int:
-        """Returns by how much the folder has shrunk."""
-        date, path, size = candidate
-        rules, names = self._rules, tuple(path.split("/"))
-        if (
-            not size
-            or rules.protects_file(names[:-1], names[-1])
-            or self._is_excluded_by_link(names)
-        ):
+    def _would_stay(self, folder: Folder, path: Names) -> bool:
+        return folder.is_protected or self._is_protected(path) or self._disposer.would_keep(path)
+
+    def _is_protected(self, path: Names) -> bool:
+        return self._rules.protects_file(path[:-1], path[-1]) or self._is_excluded_by_link(path)
+
+    def _take_for_size(self, descent: Descent, file: list[Candidate]) -> int:
+        """Takes all of a file's names or none. Returns by how much the folder has shrunk."""
+        date, _, size = file[0]
+        paths = [tuple(untag(candidate)[1].split("/")) for candidate in file]
+        if not size or any(map(self._is_protected, paths)):
             return 0
-        if path.removesuffix(names[-1]) in self._survey.doubtful:
+        if any(path[:-1] in self._survey.doubtful for path in paths):
             self.result.bytes_stuck += size
             return 0
-        try:
-            directory = descent.to(names[:-1])
-            facts = directory.lstat(names[-1])
-        except OSError as error:
-            if is_gone(error):
-                return size
-            self.result.add_error(path, error.strerror)
-            self.result.bytes_stuck += size
-            return 0
-        is_newer = self._disposer.date(facts) > date
+        found = []
+        for path in paths:
+            try:
+                facts = descent.to(path[:-1]).lstat(path[-1])
+                found.append(path)
+            except OSError as error:
+                if not is_gone(error):
+                    self.result.add_error("/".join(path), error.strerror)
+                    self.result.bytes_stuck += size
+                    return 0
+        if not found:
+            return size
+        is_newer = self._stamps.date(facts) > date
         if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
-        hard_links = self._survey.hard_links
-        if hard_links.is_pinned(facts):
+        if not self._disposer.take(descent.to, found, facts):
             return 0
-        if not self._disposer.take(directory, names, facts):
-            hard_links.pin(facts)
-            return 0
-        self.result.taken_for_size += 1
-        return hard_links.remove(facts)
+        self.result.taken_for_size += len(found)
+        return size
 
     def _why_no_fit(self, max_size: int) -> str:
         size = self._survey.size

@@ -20,6 +20,7 @@ from itertools import count
 from typing import Any, BinaryIO
 
 from ._disk import Descent, Directory, is_gone, is_placeholder
+from ._hard_links import Stamps
 from ._rules import Rules
 
 _LONGEST_MOVE = 10
@@ -54,6 +55,7 @@ class Trash:
         self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
         self._trash_for = rules.trash_for
         self._descent = Descent(path)
+        self._stamps = Stamps(rules._replace(by_arrival=True))
         self._day = ""
         self._list: BinaryIO | None = None
         self.place = Place()
@@ -188,11 +190,13 @@ class Trash:
                 return Spared.CHANGED
             is_removed = dry_run or _remove_placeholder(directory, names[-1], cutoff)
             return Spared.ABSENT if is_removed else Spared.TOO_YOUNG
-        if facts.st_ctime >= cutoff:  # it may have been put back, and trashed again
+        if self._stamps.date(facts) >= cutoff:  # it may have been put back, and trashed again
             return Spared.TOO_YOUNG
         if not dry_run:
             directory.unlink(names[-1])
-        return facts.st_size
+        size = 0 if self._stamps.has(facts) else facts.st_size
+        self._stamps.note(facts, is_unlinked=not dry_run)
+        return size
 
     def _remove_empty(self, folders: list[str]) -> None:
         with suppress(OSError):  # at the first that is not empty

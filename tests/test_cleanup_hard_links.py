@@ -1,0 +1,217 @@
+"""Files that have several names."""
+
+import os
+import random
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+from sweeping import (
+    DAY,
+    NEVER,
+    by_date,
+    deploy,
+    files,
+    moment,
+    plant,
+    run_once,
+    set_clock,
+    stop_after_each_file,
+)
+
+from piggycron._preview import preview
+from piggycron.tasks import delete_old_files
+from piggycron.tasks._hard_links import Table
+
+
+@pytest.fixture
+def uploads(tmp_path):
+    (tmp_path / "uploads").mkdir()
+    return tmp_path / "uploads"
+
+
+@pytest.fixture
+def twins(uploads):
+    """The oldest of three files is called both a and sub/z."""
+    plant(uploads, "a")
+    link(uploads, "a", "sub/z")
+    for number, name in enumerate("mn", 1):
+        moment()
+        plant(uploads, name)
+        os.utime(uploads / name, (1e9 + number,) * 2)
+    moment()
+    return uploads
+
+
+def link(root, name, *others):
+    for other in others:
+        (root / other).parent.mkdir(parents=True, exist_ok=True)
+        os.link(root / name, root / other)
+
+
+def run_with_stops(scheduler, task, monkeypatch, steps):
+    """Each run is stopped after as many steps as `steps` returns."""
+    monkeypatch.setattr("piggycron._worker.terms.Terms.is_spent", lambda _: next(answers, True))
+    task.schedule()
+    for _ in range(300):
+        answers = iter([False] * steps())
+        if {"ok", "failed"} & {run.outcome for run in scheduler.run_due()}:
+            return
+    raise AssertionError("the sweep never ends")
+
+
+@pytest.mark.parametrize("name", ["a", "sub/z"])
+@pytest.mark.parametrize("rule", ["keep", "link"])
+def test_no_name_goes_for_size_while_another_stays(twins, rule, name):
+    (twins / "current").symlink_to(name)
+    rules = {"keep": lambda path: path == twins / name} if rule == "keep" else {"exclude": "curr*"}
+    assert by_date(twins, NEVER, max_size="20 B", **rules)().size == 20
+    assert files(twins) == ["a", "current", "n", "sub/z"]
+
+
+@pytest.mark.parametrize("name", ["a", "z"])
+def test_no_name_goes_for_size_if_keep_raises_for_one(twins, name):
+    with pytest.raises(OSError, match="30 bytes left, 10 bytes could not be taken;"):
+        by_date(twins, NEVER, max_size="20 B", keep=lambda path: path.name == name and 1 / 0)()
+    assert files(twins) == ["a", "m", "n", "sub/z"]
+
+
+def test_an_expired_file_that_cannot_be_taken_is_stuck_once(twins):
+    os.utime(twins / "a", (0, 0))
+    cleanup = by_date(twins, "15000d", max_size="10 B", keep=lambda p: p.name in "az" and 1 / 0)
+    with pytest.raises(OSError, match="20 bytes left, 10 bytes could not be taken;"):
+        cleanup()
+
+
+@pytest.mark.parametrize("name", ["a", "z"])
+def test_a_kept_name_settles_it_though_keep_raises_for_another(twins, name):
+    answers = {name: True, "m": False}
+    by_date(twins, NEVER, max_size="20 B", keep=lambda path: answers[path.name])()
+    assert files(twins) == ["a", "n", "sub/z"]
+
+
+def test_no_name_goes_for_size_if_the_folder_of_one_is_read_only(twins, monkeypatch):
+    def access(name, mode, *, dir_fd=None, access=os.access):
+        is_sub = dir_fd is not None and os.path.samestat(os.stat(dir_fd), os.stat(twins / "sub"))
+        return not (is_sub and mode & os.W_OK) and access(name, mode, dir_fd=dir_fd)
+
+    monkeypatch.setattr("os.access", access)
+    with pytest.raises(OSError, match="'sub/z': its folder cannot be written"):
+        by_date(twins, NEVER, max_size="20 B")()
+    assert files(twins) == ["a", "m", "n", "sub/z"]
+
+
+def test_no_stop_comes_between_two_names(twins, tmp_path, monkeypatch):
+    """Taking the first makes the second look newly arrived."""
+    stop_after_each_file(monkeypatch)
+    cleanup = delete_old_files(
+        twins, older_than=NEVER, max_size="20 B", min_age="1ms", keep=lambda _: task.pause() and 0
+    )
+    scheduler, task = deploy(tmp_path / "store", cleanup)
+    task.schedule()
+    for _ in range(4):
+        scheduler.run_due()
+        task.resume()
+    assert files(twins) == ["m", "n"]
+
+
+@pytest.mark.parametrize(("max_size", "left"), [("20 B", ["a", "album/z", "n"]), ("10 B", ["n"])])
+def test_a_file_is_as_new_as_its_name_that_was_moved_in_last(uploads, tmp_path, max_size, left):
+    plant(uploads, "a")
+    link(tmp_path, "uploads/a", "album/z")
+    moment()
+    plant(uploads, "m")
+    moment()
+    (tmp_path / "album").rename(uploads / "album")
+    cleanup = delete_old_files(uploads, older_than="1d", max_size=max_size, min_age="1ms")
+    run_once(tmp_path / "store", delete_old_files(uploads, older_than="1d"))
+    moment()
+    plant(uploads, "n")
+    moment()
+    run_once(tmp_path / "store", cleanup)
+    assert files(uploads) == left
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("rules", [{}, {"older_than": NEVER, "max_size": "1 B"}])
+def test_the_bytes_freed_count_a_file_once(twins, rules, dry_run):
+    result = by_date(twins, dry_run=dry_run, **rules)()
+    assert (result.deleted, result.bytes_freed) == (4, 30)
+
+
+def test_all_names_leave_the_trash_on_time(twins, tmp_path, monkeypatch):
+    cleanup = by_date(twins, trash=tmp_path / "trash", trash_for="1 day")
+    assert cleanup().bytes_trashed == 30
+    set_clock(monkeypatch, moment() + DAY)
+    result = cleanup()
+    assert (result.deleted, result.bytes_freed) == (4, 30)
+
+
+def test_over_100_000_linked_files_count_once_each(uploads, monkeypatch):
+    """The listing is made up, since so many real files would take long to make."""
+    plant(uploads, "model")
+    model, count = (uploads / "model").stat(), 101_000
+    times = {"st_mtime": model.st_mtime, "st_ctime": model.st_ctime}
+    entries = (
+        SimpleNamespace(name=str(n), is_file=lambda follow_symlinks: True) for n in range(2 * count)
+    )
+
+    def lstat(name, dir_fd):
+        return os.stat_result((model.st_mode, int(name) % count, 0, 2, *model[4:]), times)
+
+    monkeypatch.setattr("piggycron.tasks._disk.Directory.scan", lambda _: entries)
+    monkeypatch.setattr("piggycron.tasks._sweep.lstat_at", lstat)
+    assert by_date(uploads, NEVER, max_size="2 MB")().size == 10 * count
+
+
+def test_inodes_of_any_length_are_told_apart_in_little_memory():
+    count, table = 50_000, Table("I")
+    tracemalloc.start()
+    for inode in range(count):
+        table[inode << 70 | 1] += 1
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 30 * count
+    assert all(table[inode << 70 | 1] == 1 for inode in range(count))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_just_the_oldest_files_go_whose_every_name_may(uploads, tmp_path, monkeypatch, seed):
+    """With so little memory that a file's names fall in different walks, and stops in between."""
+    rng = random.Random(seed)
+    stop_after_each_file(monkeypatch)
+    monkeypatch.setattr("piggycron.tasks._sweep._SURVEY_SECONDS", rng.choice([0, 1]))
+    for name, value in (("_MOST_BYTES", 400), ("_BLOCK", 4), ("_SAMPLE_EVERY", 2)):
+        monkeypatch.setattr(f"piggycron.tasks._oldest.{name}", value)
+    ends, planted = ["kept", "pdf", "aliased", *["free"] * 12], []
+    for number, date in enumerate(rng.sample(range(1, 1000), 25)):
+        folders = rng.choices(["", "a/", "a/b/", "c/", ".d/"], [4, 4, 4, 4, 1], k=rng.randint(1, 4))
+        names = [f"{f}{number}-{n}.{rng.choice(ends)}" for n, f in enumerate(folders)]
+        planted.append((rng.choice([0, *[10**9 + date] * 5]), names, rng.randrange(100)))
+        plant(uploads, names[0], size=planted[-1][2])
+        os.utime(uploads / names[0], (planted[-1][0],) * 2)
+        link(uploads, *names, *[f"../backup/{number}"] * rng.randrange(2))
+        for n, name in enumerate(names):
+            if name.endswith("aliased"):
+                (uploads / f"link{number}-{n}.pdf").symlink_to(name)
+
+    size, max_size, expected = sum(row[2] for row in planted), rng.randrange(500, 1200), []
+    for date, names, length in sorted(planted):
+        free = [name for name in names if name.endswith("free") and name[0] != "."]
+        if date == 0 or (free == names and length and size > max_size):
+            expected += free
+            size -= length * (free == names)
+
+    rules = {"exclude": "*.pdf", "keep": lambda path: path.suffix == ".kept"}
+    rules["trash"] = rng.choice([None, tmp_path / "trash"])
+    cleanup = by_date(uploads, "15000d", max_size=f"{max_size} B", **rules)
+    scheduler, task = deploy(tmp_path / "store", cleanup)
+    before, listed = files(uploads), []
+    preview(scheduler, "cleanup", listed.append)
+    assert sorted(listed) == sorted(expected)
+    dry = deploy(tmp_path / "dry", cleanup.as_dry_run())
+    run_with_stops(*dry, monkeypatch, lambda: rng.randrange(3, 12))
+    assert f" {len(expected)} files (" in dry[1].history()[0].summary
+    run_with_stops(scheduler, task, monkeypatch, lambda: rng.randrange(3, 12))
+    assert files(uploads) == sorted(set(before) - set(expected))
+    assert task.history()[0].outcome == ("ok" if size <= max_size else "failed")
