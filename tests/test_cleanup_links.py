@@ -128,6 +128,18 @@ def test_exclude_keeps_what_it_matches_through_a_link(tmp_path, exclude, rules):
     assert files(tmp_path) == ["site/latest.pdf", "v2/deep/page"]
 
 
+@pytest.mark.parametrize("exclude", ["avatars", "avatars/*", "current", "current/*.jpg"])
+@pytest.mark.parametrize("to", ["file", "folder"])
+def test_exclude_keeps_what_a_link_in_an_excluded_folder_leads_to(tmp_path, exclude, to):
+    plant(tmp_path, "blobs/1/data", "blobs/2/data")
+    (tmp_path / "avatars").mkdir()
+    (tmp_path / "avatars/me.jpg").symlink_to("../blobs/1/data" if to == "file" else "../blobs/1")
+    (tmp_path / "avatars/loop").symlink_to(".")
+    (tmp_path / "current").symlink_to("avatars")
+    by_date(tmp_path, exclude=exclude)()
+    assert files(tmp_path / "blobs") == ["1/data"]
+
+
 def test_an_empty_folder_stays_if_an_excluded_link_leads_to_it(tmp_path):
     for name in ("v1", "v2"):
         (tmp_path / name).mkdir()
