@@ -665,6 +665,31 @@ def test_a_read_only_transaction_on_postgresql_goes_on(shop, postgresql):
     assert shop.marks() == ["kept"]
 
 
+def test_a_block_whose_connection_is_closed_leaves_no_job(any_shop):
+    code = """
+        from django.db import connection
+        with atomic():
+            write(), mark.enqueue("before"), connection.close(), mark.enqueue("after")
+        with atomic():
+            write(), mark.enqueue("kept")
+    """
+    any_shop.run(code)
+    assert any_shop.marks() == ["kept"]
+
+
+def test_a_job_in_one_block_costs_four_queries(any_shop):
+    code = """
+        from django.db import connection
+        from django.test.utils import CaptureQueriesContext
+        with CaptureQueriesContext(connection) as queries, atomic():
+            write(), mark.enqueue("kept")
+        print(*(query["sql"].split()[0] for query in queries))
+    """
+    framing = ("BEGIN", "COMMIT", "SAVEPOINT", "RELEASE")
+    _, *verbs = [verb for verb in any_shop.run(code).split() if verb not in framing]
+    assert verbs == ["INSERT", "SELECT", "SELECT", "DELETE"]
+
+
 def test_with_no_transaction_nothing_is_queried(shop):
     code = """
         from django.db.backends.signals import connection_created

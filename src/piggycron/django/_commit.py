@@ -31,7 +31,8 @@ def schedule_on_commit(task: Task[..., Any], **arguments: Any) -> str:
     if not (awaited := list(filter(_has_a_say, watches))):
         return task.schedule(**arguments)
     job = _Job(task, arguments)
-    job.join(awaited, watches)
+    if not any(watch.is_closed() for watch in awaited):  # that is a rollback already
+        job.join(awaited, watches)
     return str(job.entry.request.key)
 
 

@@ -83,6 +83,9 @@ class Watch:
     def is_usable(self) -> bool:
         return not (self.connection.needs_rollback or self._status() == _IN_ERROR)
 
+    def is_closed(self) -> bool:
+        return bool(self.connection.in_atomic_block and self.connection.closed_in_transaction)
+
     def _status(self) -> int | None:
         raw = self.connection.vendor == "postgresql" and self.connection.connection
         return int(raw.info.transaction_status) if raw else None
@@ -130,7 +133,7 @@ class Watch:
         try:
             close()
         finally:
-            if self.connection.connection is None or self.connection.closed_in_transaction:
+            if self.connection.connection is None or self.is_closed():
                 self._undo()
 
     def _undo(self) -> None:
@@ -145,7 +148,8 @@ class Watch:
     def _execute(self, execute: Callable[..., Any], sql: Any, *details: Any) -> Any:
         if self.connection.autocommit or not isinstance(sql, str):
             return execute(sql, *details)
-        verb, run = _VERB.match(sql)[1].upper(), partial(execute, sql, *details)  # type: ignore[index]
+        verb = _VERB.match(sql)[1].upper()  # type: ignore[index]
+        run = partial(execute, sql, *details)
         if verb == "COMMIT":
             return self._commit(run)
         if verb == "ROLLBACK" and "TO" not in sql.upper().split():
