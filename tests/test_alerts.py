@@ -67,6 +67,21 @@ def test_a_burst_of_lines_is_stored_while_the_run_goes_on(scheduler):
     assert scheduler.run_due()[0].outcome == "ok"
 
 
+def test_a_host_that_refuses_threads_loses_no_line_at_a_kill(scheduler):
+    @scheduler.task(every="1h")
+    def task():
+        threading.stack_size(2**50)  # no host can grant this
+        try:
+            for number in range(20):
+                current_run().log(number)
+        finally:
+            threading.stack_size(0)
+        with scheduler.dispatcher.site.store.read() as db:
+            return db.unfinished_runs(None)[0].log.split()[-1]
+
+    assert scheduler.run_due()[0].detail == "19"
+
+
 def test_the_handler_gives_each_run_its_own_records_and_no_others(scheduler):
     logger, handler, together = logging.getLogger("mysite"), RunLogHandler(), threading.Barrier(3)
     handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))

@@ -3,14 +3,21 @@
 import asyncio
 import itertools
 import logging
+import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, suppress
+from contextvars import copy_context
+from functools import partial
 
+import anyio
 import pytest
+from asgiref.sync import async_to_sync, sync_to_async
 from support import health, outcomes, settle, wait_for
 
 from piggycron import RunLogHandler, current_run
@@ -123,24 +130,110 @@ async def in_a_generator(call):
     return [result async for result in results()]
 
 
-@pytest.mark.parametrize("join", [lambda call: call, asyncio.gather, in_a_generator])
-def test_a_run_lasts_as_long_as_the_thread_of_a_call_that_was_cancelled(scheduler, start, join):
-    cancelled, release = threading.Event(), threading.Event()
+async def in_a_group(call):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(call)
 
-    @scheduler.task(timeout="100ms")
+
+async def in_an_anyio_group(call):
+    async with anyio.create_task_group() as group:
+        group.start_soon(lambda: call)
+
+
+async def as_completed(call):
+    return [await result for result in asyncio.as_completed([call])]
+
+
+async def in_executor(*call):
+    await asyncio.get_running_loop().run_in_executor(None, copy_context().run, *call)
+
+
+JOINS = {
+    "await": lambda call: call,
+    "generator": in_a_generator,
+    "gather": asyncio.gather,
+    "create_task": asyncio.create_task,
+    "wait": lambda call: asyncio.wait([asyncio.create_task(call)]),
+    "wait_for": lambda call: asyncio.wait_for(call, 60),
+    "shield": asyncio.shield,
+    "as_completed": as_completed,
+    "group": in_a_group,
+    "anyio group": in_an_anyio_group,
+}
+THREADS = {
+    "to_thread": asyncio.to_thread,
+    "executor": in_executor,
+    "sync_to_async": lambda func, *args: sync_to_async(func, thread_sensitive=False)(*args),
+    "anyio": partial(anyio.to_thread.run_sync, abandon_on_cancel=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("join", "thread"),
+    [*itertools.product(JOINS, ["to_thread"]), *itertools.product(["await"], list(THREADS)[1:])],
+)
+def test_a_run_lasts_as_long_as_the_thread_of_a_call_that_was_cancelled(
+    scheduler, start, join, thread
+):
+    began, cancelled, release = threading.Event(), threading.Event(), threading.Event()
+
+    @scheduler.task
     async def task():
         try:
-            await join(asyncio.to_thread(release.wait, 30))
+            await JOINS[join](THREADS[thread](lambda: began.set() or release.wait(30)))
         finally:
             cancelled.set()
 
-    task.schedule()
+    task.schedule(key="k")
     start()
+    assert began.wait(30)
+    task.cancel("k")
     assert cancelled.wait(30)
     release.wait(0.3)  # in which a run that did not wait would end
     assert task.status().running
     release.set()
-    assert wait_for(lambda: outcomes(task)) == ["timeout"]
+    assert wait_for(lambda: outcomes(task)) == ["cancelled"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs a shell")
+def test_a_run_lasts_as_long_as_a_call_in_a_process_pool(scheduler, start, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        script = "touch began; for n in $(seq 600); do test -e release && exit; sleep 0.05; done"
+        work = partial(subprocess.call, script, shell=True, cwd=tmp_path)
+
+        @scheduler.task
+        async def task():
+            await asyncio.get_running_loop().run_in_executor(pool, work)
+
+        task.schedule(key="k")
+        start()
+        wait_for((tmp_path / "began").exists)
+        task.cancel("k")
+        threading.Event().wait(0.4)  # in which a run that did not wait would end
+        assert task.status().running
+        (tmp_path / "release").touch()
+        assert wait_for(lambda: outcomes(task)) == ["cancelled"]
+
+
+@pytest.mark.parametrize("start", ["app's loop"], indirect=True)
+def test_a_cancelled_run_does_not_wait_for_the_thread_of_a_lasting_task(scheduler, start):
+    began, release, lasting = threading.Event(), threading.Event(), []
+
+    @scheduler.task
+    async def task():
+        call = asyncio.to_thread(lambda: began.set() or release.wait())
+        lasting.append(asyncio.create_task(call))
+        await asyncio.sleep(600)
+
+    task.schedule(key="k")
+    start()
+    try:
+        assert began.wait(30)
+        task.cancel("k")
+        assert wait_for(lambda: outcomes(task)) == ["cancelled"]
+    finally:
+        release.set()
+    wait_for(lasting[0].done)
 
 
 @pytest.fixture
@@ -199,40 +292,73 @@ def test_a_step_that_a_shutdown_cuts_off_inside_a_transaction_is_in_doubt(
     assert "'pay' ended part way" in task.doubts()[0].detail
 
 
-@pytest.mark.parametrize("start", ["app's loop"], indirect=True)
-@pytest.mark.parametrize("way", ["itself", "task", "thread", "callback"])
-def test_a_lasting_task_that_a_run_starts_puts_nobodys_records_in_its_log(
-    scheduler, start, logger, way
+@pytest.mark.parametrize("join", JOINS)
+def test_records_of_all_that_a_run_waits_for_are_stored_while_it_goes_on(
+    scheduler, start, logger, join
 ):
-    senders, sent = [], asyncio.Event()
+    release = threading.Event()
 
-    async def send(how):
-        if how == "task":
-            await asyncio.create_task(send("itself"))
-        elif how == "thread":
-            await asyncio.to_thread(logger.warning, "a visitor's mail")
-        elif how == "callback":
-            asyncio.get_running_loop().call_soon(logger.warning, "a visitor's mail")
-        else:
-            logger.warning("a visitor's mail")
-
-    async def sender():
-        await send(way)
-        sent.set()
-        await asyncio.sleep(600)
+    async def child():
+        logger.warning("task")
+        for name, call in THREADS.items():
+            await call(logger.warning, name)
+        await asyncio.to_thread(release.wait, 30)
 
     @scheduler.task
     async def task():
-        logger.warning("its own")
-        senders.append(asyncio.create_task(sender()))
+        await JOINS[join](child())
+
+    def stored_log():
+        with scheduler.dispatcher.site.store.read() as db:
+            return [run.log.split() for run in db.unfinished_runs("task")]
+
+    task.schedule()
+    start()
+    wait_for(lambda: stored_log() == [["task", *THREADS]])
+    release.set()
+
+
+def test_a_plain_task_gets_the_records_of_async_to_sync(scheduler, start, logger):
+    async def say():
+        await asyncio.gather(asyncio.to_thread(logger.warning, "thread"))
+        logger.warning("task")
+
+    scheduler.add(lambda: async_to_sync(say)(), name="task").schedule()
+    assert finish(scheduler, start).log.split() == ["thread", "task"]
+
+
+@pytest.mark.parametrize("start", ["app's loop"], indirect=True)
+@pytest.mark.parametrize("outlasts_run", [True, False])
+def test_a_shared_task_that_a_run_starts_puts_nobodys_records_in_its_log(
+    scheduler, start, logger, outlasts_run
+):
+    senders, sent = set(), asyncio.Event()
+
+    async def send():
+        logger.warning("a visitor's mail")
+        asyncio.get_running_loop().call_soon(logger.warning, "a visitor's mail")
+        for call in THREADS.values():
+            await call(logger.warning, "a visitor's mail")
+
+    async def sender():
+        for join in JOINS.values():
+            await join(send())
+        sent.set()
+        await asyncio.sleep(600 * outlasts_run)
+
+    @scheduler.task
+    async def task():
+        senders.add(shared := asyncio.create_task(sender()))
+        shared.add_done_callback(senders.discard)
         await sent.wait()
+        await asyncio.gather(asyncio.sleep(0.01), asyncio.to_thread(logger.warning, "its own"))
 
     task.schedule()
     log = finish(scheduler, start).log
-    senders[0].get_loop().call_soon_threadsafe(senders[0].cancel)
-    wait_for(senders[0].done)
-    assert log.startswith("its own\n")
-    assert "visitor" not in log
+    for shared in list(senders):
+        shared.get_loop().call_soon_threadsafe(shared.cancel)
+    wait_for(lambda: not senders)
+    assert log == "its own\n"
 
 
 def test_steps_and_items_are_awaited_and_resume_also_side_by_side(scheduler, start):
@@ -341,19 +467,26 @@ def test_an_each_that_is_not_awaited_fails_the_run(scheduler, start):
     assert "unless you await them" in finish(scheduler, start).summary
 
 
-def test_a_run_whose_loop_ends_is_stopped_and_goes_on_later(scheduler):
-    began = threading.Event()
+@pytest.mark.parametrize("first", ["_contain", "_supervise"])
+def test_a_run_whose_loop_ends_is_stopped_with_its_thread_and_goes_on_later(scheduler, first):
+    began, release = threading.Event(), threading.Event()
 
     @scheduler.task(retries=1)
     async def task():
         if not began.is_set():
-            began.set()
-            await asyncio.sleep(600)
+            await asyncio.to_thread(lambda: began.set() or release.wait(30))
 
     async def serve():
         scheduler.dispatcher.loop = asyncio.get_running_loop()
         scheduler.poke()
         await asyncio.to_thread(began.wait, 30)
+        # As asyncio.run() does at its end, where the order is left to chance.
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for other in sorted(others, key=lambda other: other.get_coro().__name__ != first):
+            other.cancel()
+        await asyncio.sleep(0.3)  # in which a run that did not wait would end
+        assert task.status().running
+        release.set()
 
     task.schedule()
     asyncio.run(serve())

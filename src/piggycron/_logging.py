@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import logging
+from typing import TYPE_CHECKING
 
+from ._system.threads import running_loop
 from ._worker.current import active_run
+
+if TYPE_CHECKING:
+    from ._worker.control import Control
 
 
 class RunLogHandler(logging.Handler):
@@ -19,7 +24,16 @@ class RunLogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if (run := active_run.get()) is not None:
-                run.log_record(self.format(record))
+            if (run := active_run.get()) is not None and _is_its_own(run.control):
+                run.log(self.format(record))
         except Exception:
             self.handleError(record)
+
+
+def _is_its_own(control: Control) -> bool:
+    """Code on a shared event loop may have inherited a run's context, and work for others."""
+    if control.is_owner() or not (control.terms.loop or running_loop()):
+        return True
+    from ._worker.belonging import is_awaited_by_run
+
+    return is_awaited_by_run(control)

@@ -114,6 +114,11 @@ def _why_stalled(job: JobRow, ending: Ending, now: float) -> str | None:
     return None
 
 
+def is_stalled(job: JobRow) -> bool:
+    """For a job that was deferred: only `_why_stalled` gives it an error with no failure."""
+    return job.state == JobState.WAITING and job.error is not None and not job.failures
+
+
 def _wait(job: JobRow, wait: Wait, due_at: float) -> JobRow:
     return job._replace(state=JobState.WAITING, wait=wait, due_at=due_at)
 

@@ -12,13 +12,13 @@ import time
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from .._model.states import Outcome
 from .._system import threads
-from . import leftovers
+from . import waiters
 from .branches import Branches
 from .control import Control
 from .scopes import Stop
@@ -36,8 +36,8 @@ class Awaiter:
         self._loop_thread: int | None = None
         self._outcome: Future[Any] = Future()
         self._has_begun = False
-        self._thread_calls: dict[int, Context] = {}
-        """Those that a cancellation has left behind, since it cannot end a thread."""
+        self._abandoned: list[Any] = []
+        """The futures that the task was waiting for when it was cancelled."""
 
     def wait_for(self, awaitable: Awaitable[Any]) -> Any:
         control, loop = self._control, self._control.terms.loop
@@ -55,10 +55,9 @@ class Awaiter:
                 asyncio.run(supervising)
         finally:
             control.awaiting = outer
+        waiters.wait_for_threads(self._abandoned)
         if not self._outcome.done():
             raise self._stop_part_way(Stop(Outcome.STOPPED, _LOOP_ENDED))
-        for call in self._thread_calls.values():
-            leftovers.wait_for_thread(call)
         result, error = self._outcome.result()
         if error is not None:
             raise error
@@ -66,10 +65,6 @@ class Awaiter:
 
     def is_on_loop(self) -> bool:
         return self._loop_thread == _thread.get_ident()
-
-    def is_in_own_task(self) -> bool:
-        """The run's asyncio task, or that of a step or an item."""
-        return self.is_on_loop() and asyncio.current_task() is self.branches.scope.branch
 
     async def off_loop(self, work: Callable[[], Any]) -> Any:
         if self._control.is_owner():  # the loop is this run's alone
@@ -89,9 +84,7 @@ class Awaiter:
 
     async def _supervise(self, awaitable: Awaitable[Any]) -> None:
         self._loop_thread, branches = _thread.get_ident(), self.branches
-        task = branches.base.branch = asyncio.create_task(self._contain(awaitable))
-        for ours in filter(None, (task, asyncio.current_task())):
-            ours.set_name(leftovers.OUR_TASK)
+        task = asyncio.create_task(self._contain(awaitable, asyncio.current_task()))
         cancel_at, cancelled = math.inf, False
         try:
             while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
@@ -103,15 +96,23 @@ class Awaiter:
                 if time.monotonic() >= cancel_at and (
                     reason.outcome == Outcome.TIMEOUT or not branches.has_unrepeatable
                 ):
-                    cancelled = self._cancel(task, reason)
+                    self._cut(reason, waiters.futures_awaited_by(branches.includes))
+                    cancelled = branches.has_returned or task.cancel()
         except asyncio.CancelledError:
-            self._cancel(task, Stop(Outcome.STOPPED, _LOOP_ENDED))
+            if not self._outcome.done():
+                self._note_end_of_loop()
+            if not branches.has_returned:
+                task.cancel()
             raise
 
-    def _cancel(self, task: asyncio.Future[None], reason: Stop) -> bool:
-        self._thread_calls |= leftovers.thread_calls()
+    def _note_end_of_loop(self) -> None:
+        """It has cancelled all of its tasks at once, so nothing shows which threads were ours."""
+        in_threads = waiters.futures_in_threads_of(asyncio.get_running_loop())
+        self._cut(Stop(Outcome.STOPPED, _LOOP_ENDED), in_threads)
+
+    def _cut(self, reason: Stop, abandoned: list[Any]) -> None:
+        self._abandoned += abandoned
         self.branches.cut(self._stop_part_way(reason))
-        return self.branches.has_returned or task.cancel()
 
     def _stop_part_way(self, reason: Stop) -> Stop:
         """As after a kill, only a job that is made for it starts again by itself."""
@@ -124,19 +125,18 @@ class Awaiter:
         control.stop(reason)
         return reason
 
-    async def _contain(self, awaitable: Awaitable[Any]) -> None:
+    async def _contain(self, awaitable: Awaitable[Any], supervisor: Any) -> None:
         """A task's SystemExit would otherwise end the app's loop."""
         outcome: tuple[Any, BaseException | None]
-        self._has_begun = True
+        self._has_begun, self.branches.base.branch = True, asyncio.current_task()
         try:
             outcome = await awaitable, None
         except BaseException as error:
             outcome = None, error
+            if supervisor.cancelling():  # it may get its turn only after the run has ended
+                self._note_end_of_loop()
         try:
             await self.branches.end()
-            # What still awaits a thread was not cancelled, and may be meant to last.
-            for call in leftovers.thread_calls() if self._thread_calls else ():
-                self._thread_calls.pop(call, None)
         finally:
             self._outcome.set_result(outcome)
             self._errands.put(lambda: None)  # wakes the waiting thread

@@ -34,6 +34,10 @@ class Branches:
     def has_unrepeatable(self) -> bool:
         return any(scope.is_unrepeatable for scope in self._under_way)
 
+    def includes(self, task: object) -> bool:
+        """Whether the run cannot end while this asyncio task goes on as it is."""
+        return task is self.base.branch or task in self._callers
+
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:
         scope.branch, token = asyncio.current_task(), _innermost.set((self, scope))

@@ -138,8 +138,8 @@ def settle(queue: TaskQueue, job: JobRow, run: RunRow, ending: Ending) -> None:
     next_slot = transitions.due_at(schedule, queue.now) if schedule else None
     settled = transitions.settle(job, run, ending, queue.spec, queue.now, next_slot)
     _summarise(queue, settled, run, ending)
-    if ending.outcome == Outcome.DEFERRED and settled.error and not settled.failures:
-        queue.report(ProblemKind.OVERDUE, job.key, settled.error, is_new=False)
+    if ending.outcome == Outcome.DEFERRED and transitions.is_stalled(settled):
+        queue.report(ProblemKind.OVERDUE, job.key, settled.error or "", is_new=False)
     if schedule and job.key is not None and ending.outcome == Outcome.OK:
         queue.db.update(schedule, schedule._replace(success_begun_at=job.begun_at))
     # A recurring job with no progress to take up leaves nothing that its next slot will not do.

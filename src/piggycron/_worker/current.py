@@ -5,12 +5,10 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from .scopes import inherited_run
-
 if TYPE_CHECKING:
     from .run import Run
 
-active_run: ContextVar[Run | None] = inherited_run
+active_run: ContextVar[Run | None] = ContextVar("piggycron_run", default=None)
 
 
 def current_run() -> Run:

@@ -22,7 +22,7 @@ from .errors import gist, is_clean_exit, is_failure
 from .items import Tally, check_identity, is_plain_value
 from .journal import Journal
 from .rates import Limiter
-from .scopes import Scope, Stop
+from .scopes import Scope
 
 
 def run_through(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -182,9 +182,7 @@ class Progress:
         awaiting = self._control.awaiting
         return awaiting.branches.waiting_for(scope) if awaiting else nullcontext()
 
-    async def _call(
-        self, scope: Scope, title: str, func: Callable[..., Any], *args: object
-    ) -> Any:
+    async def _call(self, scope: Scope, title: str, func: Callable[..., Any], *args: object) -> Any:
         control, result = self._control, None
         try:
             if control.awaiting is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -13,7 +12,6 @@ from .._model.spec import check_function
 from .._model.states import Outcome, Wait
 from .._model.zones import moment
 from .._store import Full
-from .._system.threads import running_loop
 from .control import Control
 from .errors import as_text
 from .runlog import StoredLog
@@ -74,25 +72,10 @@ class Run:
 
     def log(self, text: object) -> None:
         """Add a line to this run's log."""
-        if log := self._open_log():
-            log.write(_line(text))
-
-    def log_record(self, text: str) -> None:
-        """For `RunLogHandler`, whose records may come from any code that inherited our context."""
-        control, loop = self.control, running_loop()
-        is_ours = control.is_owner() or (control.awaiting and control.awaiting.is_in_own_task())
-        shared_loop = None if is_ours else loop or control.terms.loop
-        if shared_loop is None or not isinstance(log := self._open_log(), StoredLog):
-            self.log(text)
-        elif loop is None or sys.modules["asyncio"].current_task():  # else a connection's callback
-            log.hold(_line(text), shared_loop)
-
-    def _open_log(self) -> RunLog | None:
         parts, control = self._parts, self.control
-        if parts.has_ended:
-            return None
-        parts.log = parts.log or StoredLog(control.store, self.task, control.run.number)
-        return parts.log
+        if not parts.has_ended:
+            parts.log = parts.log or StoredLog(control.store, self.task, control.run.number)
+            parts.log.write(as_text(text).removesuffix("\n") + "\n")
 
     def step(self, name: str, func: Callable[..., Any], *args: object) -> Any:
         """Call `func(*args)` and store its result, or return the stored one on resuming.
@@ -162,7 +145,3 @@ class Run:
 
         self._parts.unawaited |= {coroutine, wrapper := awaited()}
         return wrapper
-
-
-def _line(text: object) -> str:
-    return as_text(text).removesuffix("\n") + "\n"

@@ -6,7 +6,7 @@ import _thread
 import os
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._model.text import storable
 from .._store import Store, StoreError
@@ -17,7 +17,6 @@ LONGEST_LOG = 20_000
 _PROMPT_SAVES = 5
 _SAVE_EVERY = 1.0
 _LONGEST_SAVE = 30.0
-_HELD_BACK = "[records of the asyncio tasks that this run started are left out: one outlasted it]\n"
 
 
 class _Excerpt(NamedTuple):
@@ -47,8 +46,6 @@ class StoredLog:
         self._mutex = _thread.RLock()
         self._late_save = threads.real_lock()
         self._text = _Excerpt()
-        self._with_held: _Excerpt | None = None
-        self._loops: set[Any] = set()
         self._saves, self._saved_at = 0, 0.0
         self._is_saving = self._save_is_planned = self._is_closed = False
 
@@ -58,25 +55,18 @@ class StoredLog:
             if self._is_closed or self._pid != os.getpid():
                 return
             self._text = self._text.add(text)
-            self._with_held = self._with_held and self._with_held.add(text)
             is_time = self._saves < _PROMPT_SAVES or time.monotonic() - self._saved_at > _SAVE_EVERY
         if is_time and not (self._is_saving or threads.running_loop()):
             self.save()
         elif not self._save_is_planned:
             # While a run goes on, a thread does too, even on a server without threads.
             self._save_is_planned = True
-            with suppress(RuntimeError):
+            try:
                 threads.start_thread(self._save_later)
-
-    def hold(self, text: str, loop: Any) -> None:
-        """For a line from something that the run started on that loop, and may not wait for.
-
-        An asyncio task that outlasts the run, such as an app's mail sender, also works for others.
-        """
-        with self._mutex:
-            if not self._is_closed:
-                self._with_held = (self._with_held or self._text).add(storable(text, len(text)))
-                self._loops.add(loop)
+            except RuntimeError:  # the host refuses one, so each line is saved at once
+                if not self._is_saving:
+                    self.save()
+                self._save_is_planned = False
 
     def _save_later(self) -> None:
         time.sleep(_SAVE_EVERY / 4)
@@ -100,9 +90,4 @@ class StoredLog:
         # Once the run is over, its server may freeze a thread in the middle of a transaction.
         if threads.acquire(self._late_save, _LONGEST_SAVE):
             self._late_save.release()
-        if self._with_held is None:
-            return str(self._text)
-        from .leftovers import has_lasting_tasks
-
-        is_mixed = any(map(has_lasting_tasks, self._loops))
-        return str(self._text.add(_HELD_BACK) if is_mixed else self._with_held)
+        return str(self._text)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import Any
 
 from .._model.states import Outcome, Wait
-
-inherited_run: ContextVar[Any] = ContextVar("piggycron_run", default=None)
-"""`active_run` without its type, for the modules that `Run` itself is built on."""
 
 
 class Stop(BaseException):

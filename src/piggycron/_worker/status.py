@@ -132,10 +132,8 @@ def _status(
     waiting_for = upcoming.wait if upcoming and upcoming.state == JobState.WAITING else None
     if task.rate_until > due:
         due, waiting_for = task.rate_until, Wait.RATE
-    # A deferred job that has an error and no failure is one that gets nowhere.
-    is_stalled = row.last_outcome == Outcome.DEFERRED and bool(
-        upcoming and waiting_for and upcoming.error and not upcoming.failures
-    )
+    was_deferred = row.last_outcome == Outcome.DEFERRED
+    is_stalled = was_deferred and upcoming is not None and transitions.is_stalled(upcoming)
     has_failed = row.retrying_jobs > is_stalled or bool(row.slot_failed and spec.rule)
     has_failed = has_failed or not all(map(_resumes, killed))
     current = [*(run.progress for run in running), *(job.progress for job in jobs if job)]

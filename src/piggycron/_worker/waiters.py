@@ -1,0 +1,94 @@
+"""Who is waiting for what in asyncio.
+
+Asyncio has no call for this. But whoever waits for a future leaves a callback on it, and that
+callback holds the next future in line.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import sys
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType
+from typing import Any
+
+_POLL_SECONDS = 0.05
+_LINKS = (BuiltinMethodType, MethodType, partial, CellType, tuple, deque)
+_POOLS = ("concurrent.futures.", "anyio.", "asgiref.")
+
+
+def futures_awaited_by(is_ours: Callable[[Any], bool]) -> list[Any]:
+    """It looks through the whole heap, so it is for rare events."""
+    futures = [one for one in gc.get_objects() if type(one) in (Future, asyncio.Future)]
+    return [future for future in futures if is_awaited_by(future, is_ours)]
+
+
+def futures_in_threads_of(loop: asyncio.AbstractEventLoop) -> list[Any]:
+    def is_of_loop(one: Any) -> bool:
+        return issubclass(type(one), asyncio.Future) and one.get_loop() is loop
+
+    return [future for future in _all_served() if any(map(is_of_loop, waiters(future)))]
+
+
+def wait_for_threads(futures: list[Any]) -> None:
+    """Until no pool is working on any of these. Cancelling a future does not end its thread."""
+    while futures:
+        served = set(map(id, _all_served()))
+        futures = [f for f in futures if id(f) in served or (type(f) is Future and not f.done())]
+        time.sleep(_POLL_SECONDS * bool(futures))
+
+
+def is_awaited_by(future: object, is_ours: Callable[[Any], bool]) -> bool:
+    return any(map(is_ours, filter(is_task, waiters(future))))
+
+
+def waiters(future: object) -> Iterator[Any]:
+    """The future itself, and all that waits for it, however indirectly."""
+    seen, ahead = {}, [future]
+    while ahead:
+        if id(one := ahead.pop()) not in seen:
+            seen[id(one)] = one
+            yield one
+            ahead += _held_by(one)
+
+
+def _held_by(one: Any) -> Iterable[object]:
+    """It goes by type, since asking a proxy for its class would run a site's code."""
+    kind = type(one)
+    if issubclass(kind, asyncio.Future):
+        return [callback for callback, _ in one._callbacks or ()]  # noqa: SLF001
+    if kind is Future:
+        return getattr(one, "_done_callbacks", ())
+    if kind is FunctionType:
+        return one.__closure__ or ()
+    if kind in _LINKS:
+        return gc.get_referents(one)
+    is_loop = issubclass(kind, asyncio.AbstractEventLoop)
+    if str(kind.__module__).startswith(("asyncio.", "anyio.")) and not is_loop:  # as a task group
+        held = gc.get_referents(one)
+        return held + gc.get_referents(*(part for part in held if type(part) is dict))
+    return ()
+
+
+def served_in(frame: FrameType) -> Iterator[object]:
+    """The futures that a pool's thread is working on, innermost first."""
+    for outer, _ in traceback.walk_stack(frame):
+        if outer.f_globals.get("__name__", "").startswith(_POOLS):
+            names = outer.f_locals
+            if future := names.get("future") or getattr(names.get("self"), "future", None):
+                yield future
+
+
+def _all_served() -> list[object]:
+    frames = sys._current_frames().values()  # noqa: SLF001
+    return [future for frame in frames for future in served_in(frame)]
+
+
+def is_task(one: object) -> bool:
+    return issubclass(type(one), asyncio.Task)
