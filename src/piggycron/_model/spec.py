@@ -71,6 +71,11 @@ class TaskSpec(NamedTuple):
         """Whether a job's arguments are a part of its result, as a Django task's are."""
         return getattr(self.func, "keeps_arguments", False) is True
 
+    @property
+    def needs_no_commit(self) -> bool:
+        """Whether no context's transaction can hold its work, as none holds a cleanup's."""
+        return getattr(self.func, "needs_no_commit", False) is True
+
     def misfit(self, names: Iterable[str]) -> str | None:
         """Why the function cannot be called with arguments of these names, if it cannot."""
         try:

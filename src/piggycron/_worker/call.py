@@ -41,7 +41,8 @@ class Ended(NamedTuple):
 
 
 def call(site: Site, control: Control, claim: Claim) -> Ended:
-    parts, control.may_roll_back = RunParts(control), site.may_roll_back
+    control.may_roll_back = site.may_roll_back and not control.spec.needs_no_commit
+    parts = RunParts(control)
     token = active_run.set(Run(control, parts, claim.last_success))
     kind = TestedRun.UNNAMED if site.only is None else TestedRun.NAMED
     tested = tested_run.set(kind if control.store.is_scratch else None)

@@ -82,6 +82,7 @@ def delete_old_files(
 
 class Cleanup:
     __name__ = "delete_old_files"
+    needs_no_commit = True
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -130,8 +131,6 @@ class Cleanup:
         """Each leg is a step, so a sweep that is stopped or killed goes on where it was."""
         from ._record import Record
 
-        if run.control.spec.func is self:  # no transaction holds what a sweep does
-            run.control.may_roll_back = False
         # What was saved under other rules has another name, and so counts for nothing.
         step = f"sweep {self._rules.root} {self._rules.fingerprint()}"
         with closing(Record(run.log, self._rules)) as record:
