@@ -139,7 +139,9 @@ class Jobs(Rows):
         """Says whether any may be left."""
         sql = f"SELECT id {_ENDED} AND ended_at <= ? AND (ended_at < ? OR id <= ?) LIMIT ?"
         if ids := [job for (job,) in self.execute(sql, (task, through[0], *through, limit))]:
-            self.execute(f"DELETE FROM piggycron_v2_jobs WHERE id {among(ids)}", ids)
+            # Always as many, since the driver keeps each statement that it has prepared.
+            padded = ids + ids[-1:] * (limit - len(ids))
+            self.execute(f"DELETE FROM piggycron_v2_jobs WHERE id {among(padded)}", padded)
         return len(ids) == limit
 
     def forget_arguments(self, ids: Sequence[str]) -> None:
