@@ -17,7 +17,7 @@ from . import _sqlite
 from ._losses import report, report_loss
 from ._moving import has_waited_out
 from ._outbox import home_database
-from ._outbox_table import Entry, Refused, Wait
+from ._outbox_table import Entry, Refused, WaitsFor
 from ._watch import Watch, find_watch, watch_of
 from .apps import site_config
 
@@ -101,7 +101,7 @@ class _Job:
         self._watches: list[Watch] = []
         self._latecomers: set[Watch] = set()
         self._holder: Watch | None = None
-        self._wait = Wait.NONE
+        self._wait = WaitsFor.NOTHING
         self._follows_writes = False
         self._refusal: Refused | None = None
 
@@ -137,7 +137,7 @@ class _Job:
         if (wait := _wait_for(others)) is None or not watch.is_usable():
             return
         # If no transaction has written, a kill at their end is no worse than one before it.
-        is_needed = self._follows_writes or wait == Wait.FOR_WRITER
+        is_needed = self._follows_writes or wait == WaitsFor.WRITER
         if not is_needed and _sqlite.is_only_reading(watch.connection):
             return
         try:
@@ -146,12 +146,12 @@ class _Job:
             self._refusal, home = refusal, connections[home_database()]
             if not (others or _is_in_transaction(home)):
                 with suppress(Exception):  # it may be down, or not even configured
-                    wait = Wait.FOR_WRITER if watch.has_written() else Wait.FOR_READER
+                    wait = WaitsFor.WRITER if watch.has_written() else WaitsFor.READER
                     self._write_row(watch_of(home), wait)
 
-    def _write_row(self, watch: Watch, wait: Wait) -> None:
-        if wait == Wait.FOR_READER and has_waited_out(self.entry.id):
-            wait = Wait.FOR_WRITER  # or a sweep would store it at once
+    def _write_row(self, watch: Watch, wait: WaitsFor) -> None:
+        if wait == WaitsFor.READER and has_waited_out(self.entry.id):
+            wait = WaitsFor.WRITER  # or a sweep would store it at once
         self._outbox.add(watch.connection, self.entry, wait)
         self._holder, self._wait = watch, wait
 
@@ -166,7 +166,7 @@ class _Job:
             self._store_without_row(watch.connection)
             return
         connection = self._holder.connection
-        self._change_row(Wait.NONE)
+        self._change_row(WaitsFor.NOTHING)
         if connection.autocommit:  # or else the sweep at the end of the work does
             self._outbox.move(connection, self.entry)
 
@@ -178,20 +178,20 @@ class _Job:
             if self._holder not in (None, watch):
                 may_be_stored = self._may_be_stored()
                 self._change_row(None)
-                if may_be_stored or (self._holder and self._wait != Wait.FOR_WRITER):
+                if may_be_stored or (self._holder and self._wait != WaitsFor.WRITER):
                     alias = watch.connection.alias
                     what = f"its job may run, though the database {alias!r} has rolled back"
                     report(self._site, self.entry.task, [self.entry.request], what)
 
     def _may_be_stored(self) -> bool:
-        return self._wait == Wait.FOR_READER and has_waited_out(self.entry.id)
+        return self._wait == WaitsFor.READER and has_waited_out(self.entry.id)
 
     def _leave(self) -> None:
         self.awaited = []
         for watch in self._watches:
             watch.onlookers.pop(self, None)
 
-    def _change_row(self, wait: Wait | None) -> None:
+    def _change_row(self, wait: WaitsFor | None) -> None:
         """With None, take it back."""
         assert self._holder is not None
         if wait != self._wait and self._outbox.change(self._holder.connection, self.entry, wait):
@@ -211,14 +211,14 @@ class _Job:
         except StoreError as error:
             with suppress(Refused, Error), table.outside_transaction(connection) as free:
                 if self._has_outbox:
-                    self._outbox.add(free, self.entry, Wait.NONE)
+                    self._outbox.add(free, self.entry, WaitsFor.NOTHING)
                     return
             report_loss(self._site, self.entry.task, [request], error)
 
 
-def _wait_for(watches: list[Watch]) -> Wait | None:
+def _wait_for(watches: list[Watch]) -> WaitsFor | None:
     """What a row in another database would wait for. None if one of these is a better place."""
     writers = [watch for watch in watches if watch.has_written()]
     if any(watch.is_usable() and not table.obstacle(watch.connection) for watch in writers):
         return None
-    return Wait.FOR_WRITER if writers else Wait.FOR_READER if watches else Wait.NONE
+    return WaitsFor.WRITER if writers else WaitsFor.READER if watches else WaitsFor.NOTHING

@@ -23,7 +23,7 @@ from .._worker.site import Site
 from . import _outbox_table as table
 from . import _sqlite
 from ._losses import arguments_of, note_doubt
-from ._outbox_table import LATEST, Entry, Wait, entry_id, written_at
+from ._outbox_table import LATEST, Entry, WaitsFor, entry_id, written_at
 
 _MEMO = ("", "outbox")  # no task can have this name
 _AT_ONCE = 100
@@ -61,7 +61,7 @@ def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None =
         with site.store.write(background=own is None) as db:
             spent, entries, is_done = _take(db, sources, names_of(db), through)
             for entry, wait in entries:
-                if wait == Wait.FOR_WRITER:
+                if wait == WaitsFor.WRITER:
                     _doubt(db, site, entry)
                     first = 0.0
                 else:
@@ -86,7 +86,9 @@ def _take(
             rows[source] = table.rows(source, stores, through)
         stored = set(note.receipts.get(source.alias, ()))
         new |= {entry_id(row): wait for row, wait in rows[source].items() if row not in stored}
-    ready = sorted(job for job, wait in new.items() if wait == Wait.NONE or has_waited_out(job))
+    ready = sorted(
+        job for job, wait in new.items() if wait == WaitsFor.NOTHING or has_waited_out(job)
+    )
     taken, spent = set(ready[:_AT_ONCE]), {}
     entries: dict[str, Entry] = {}
     for source, found in rows.items():

@@ -23,7 +23,7 @@ from . import _moving, _sqlite
 from . import _outbox_table as table
 from ._losses import note_doubt
 from ._moving import Note
-from ._outbox_table import Entry, Refused, Wait
+from ._outbox_table import Entry, Refused, WaitsFor
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Outbox:
 
     # Writing
 
-    def add(self, connection: Any, entry: Entry, wait: Wait) -> None:
+    def add(self, connection: Any, entry: Entry, wait: WaitsFor) -> None:
         """Write the job in the connection's transaction. Raises Refused."""
         table.insert(connection, self._store_name(connection.alias), entry, wait)
         self._unmoved.setdefault(connection, set()).add(entry.id)
@@ -70,7 +70,7 @@ class Outbox:
             self._has_exit_hook = True
             atexit.register(self._at_exit)
 
-    def change(self, connection: Any, entry: Entry, wait: Wait | None) -> bool:
+    def change(self, connection: Any, entry: Entry, wait: WaitsFor | None) -> bool:
         """Alter a committed row. Gives whether that worked."""
         with self._leaving_jobs(connection.alias), table.outside_transaction(connection) as free:
             table.change(free, entry, wait)

@@ -37,12 +37,12 @@ class Refused(Exception):
         self.is_mistake = not (_sqlite.is_busy(error) or is_read_only(error))
 
 
-class Wait(IntEnum):
+class WaitsFor(IntEnum):
     """What a committed row still waits for: a transaction of another database, if anything."""
 
-    FOR_READER = 0
-    NONE = 1
-    FOR_WRITER = 2
+    NOTHING = 0
+    READER = 1
+    WRITER = 2
 
 
 class Entry(NamedTuple):
@@ -91,21 +91,21 @@ def _row_id(connection: Any, entry: Entry) -> str:
     return entry.id + digest(connection.alias)[:8]
 
 
-def insert(connection: Any, store: str, entry: Entry, wait: Wait) -> None:
+def insert(connection: Any, store: str, entry: Entry, wait: WaitsFor) -> None:
     request, owner = entry.request, digest(store, connection.alias)
     text = json.dumps([entry.task, *request[:-1], request.rule and request.rule.text])
     row = (_row_id(connection, entry), owner, written_at(entry.id), int(wait))
     with _harmless(connection), connection.cursor() as cursor:
         cursor.execute(
-            f"INSERT INTO {TABLE} (id, owner, written_at, parts, job_key, job) "
+            f"INSERT INTO {TABLE} (id, owner, written_at, waits_for, job_key, job) "
             "VALUES (%s, %s, %s, %s, %s, %s)",
             (*row, digest(request.key), text),
         )
 
 
-def change(connection: Any, entry: Entry, wait: Wait | None) -> None:
+def change(connection: Any, entry: Entry, wait: WaitsFor | None) -> None:
     """With None, delete its row."""
-    verb = f"DELETE FROM {TABLE}" if wait is None else f"UPDATE {TABLE} SET parts = {wait:d}"
+    verb = f"DELETE FROM {TABLE}" if wait is None else f"UPDATE {TABLE} SET waits_for = {wait:d}"
     with connection.cursor() as cursor:
         cursor.execute(f"{verb} WHERE id = %s", [_row_id(connection, entry)])
 
@@ -190,12 +190,12 @@ def _owners(connection: Any, stores: Collection[str]) -> list[str]:
 
 
 def rows(connection: Any, stores: Collection[str], through: int = LATEST) -> dict[str, int]:
-    """The id of each that is committed, and its `Wait`."""
+    """The id of each that is committed, and its `WaitsFor`."""
     with connection.cursor() as cursor:
         if getattr(connection, "isolation_level", None) == "read uncommitted":  # only on MySQL
             cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # for one statement
     owners = _owners(connection, stores)
-    return dict(_select(connection, "id, parts", "owner", owners, "written_at <= %s", through))
+    return dict(_select(connection, "id, waits_for", "owner", owners, "written_at <= %s", through))
 
 
 def entries(connection: Any, row_ids: list[str]) -> list[Entry]:

@@ -32,7 +32,7 @@ class OutboxRow(models.Model):
     id = models.CharField(max_length=32, primary_key=True)
     owner = models.CharField(max_length=32)  # a digest of its store and its database
     written_at = models.BigIntegerField(db_index=True)
-    parts = models.SmallIntegerField()  # what it still waits for, as a `Wait`
+    waits_for = models.SmallIntegerField()  # a `WaitsFor`
     job_key = models.CharField(max_length=32)  # a digest, which any collation compares exactly
     job = models.TextField()
 

@@ -11,7 +11,7 @@ class Migration(migrations.Migration):
                 ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
                 ("owner", models.CharField(max_length=32)),
                 ("written_at", models.BigIntegerField(db_index=True)),
-                ("parts", models.SmallIntegerField()),
+                ("waits_for", models.SmallIntegerField()),
                 ("job_key", models.CharField(max_length=32)),
                 ("job", models.TextField()),
             ],
