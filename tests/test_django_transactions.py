@@ -838,3 +838,8 @@ def test_idle_requests_ask_the_sites_database_once_and_keep_no_connection(shop, 
         print([each.connection for each in opened])
     """
     assert shop.run(code) == "[None]"
+
+
+@pytest.mark.parametrize("aliases", [["default"], ["default", "other"]], ids=["one", "two"])
+def test_random_programs_leave_the_jobs_and_the_rows_that_they_committed(aliases, any_shop):
+    any_shop.run(f"from shop.programs import check; check({aliases}, range(60))")

@@ -41,7 +41,8 @@ def kill_at_commit(using="default"):
 
 
 def jobs():
-    return [job.kwargs["args"][0] for job in site_scheduler().tasks[mark.module_path].jobs()]
+    found = site_scheduler().tasks[mark.module_path].jobs(limit=1000)
+    return [job.kwargs["args"][0] for job in found]
 
 
 def rows(using="default"):
