@@ -53,6 +53,17 @@ TESTS = """
                     self.client.get("/enqueue/count_users")
                 self.assertEqual([run.detail for run in box.advance()], ["1"])
 
+    class InTwoTransactions(TestCase):
+        databases = "__all__"
+
+        def test_the_callbacks_of_one_database_are_enough(self):
+            with self.captureOnCommitCallbacks(execute=True):
+                for rolls_back in (True, False):
+                    with transaction.atomic("other"):
+                        transaction.atomic(echo.enqueue)()
+                        transaction.set_rollback(rolls_back, "other")
+            self.assertEqual(len(site_scheduler().tasks["shop.tasks.echo"].jobs()), 1)
+
     class WithCommits(Cases, TransactionTestCase):
         def test_a_views_transaction_commits(self):
             result_id = self.client.get("/enqueue/echo").content.decode()
@@ -93,6 +104,6 @@ def test_nothing_runs_unasked_and_the_real_store_is_untouched(runner, declared_i
     site.add("urls.py", URLS)
     site.add("shop/tests.py", TESTS)
     output = site.python(*RUNNERS[runner], status=None)
-    assert "11 passed" in output or ("Ran 11 tests" in output and "\nOK\n" in output), output
+    assert "12 passed" in output or ("Ran 12 tests" in output and "\nOK\n" in output), output
     assert not (tmp_path / "store").exists()
     assert not (tmp_path / "ran").exists()

@@ -843,3 +843,92 @@ def test_idle_requests_ask_the_sites_database_once_and_keep_no_connection(shop, 
 @pytest.mark.parametrize("aliases", [["default"], ["default", "other"]], ids=["one", "two"])
 def test_random_programs_leave_the_jobs_and_the_rows_that_they_committed(aliases, any_shop):
     any_shop.run(f"from shop.programs import check; check({aliases}, range(60))")
+
+
+def test_an_async_receiver_joins_the_transaction_of_its_sender(shop):
+    code = """
+        from django.db.models.signals import post_save
+        async def receive(**details):
+            await mark.aenqueue(f"awaited {word}")
+            schedule_on_commit(remind, kwargs={"word": f"called {word}"})
+        post_save.connect(receive)
+        for word in ("rolled back", "kept"):
+            with atomic():
+                write(), transaction.set_rollback(word == "rolled back")
+        word = "alone"
+        write()
+    """
+    shop.run(code)
+    assert sorted(shop.marks()) == ["awaited alone", "awaited kept", "called alone", "called kept"]
+
+
+def test_async_code_does_not_wait_for_ever_for_a_thread_that_waits_for_it(shop):
+    code = """
+        import asyncio, threading
+        from asgiref.sync import async_to_sync, sync_to_async
+        from piggycron.django import _commit
+        _commit._CALLER_PATIENCE = 0.1
+        async def view():
+            busy = asyncio.create_task(sync_to_async((done := threading.Event()).wait)(30))
+            await asyncio.sleep(0)
+            mark.enqueue("once"), done.set()
+            assert await busy
+        async_to_sync(view)()
+    """
+    shop.run(code)
+    assert shop.marks() == ["once"]
+
+
+def test_an_earlier_callback_finds_a_job_that_has_no_row(shop):
+    code = "with atomic(): on_commit(lambda: result.refresh()); result = mark.enqueue('kept')"
+    shop.run(code)
+    assert shop.marks() == ["kept"]
+
+
+def test_an_interrupt_while_the_rows_are_written_rolls_the_block_back(any_shop):
+    code = """
+        from contextlib import suppress
+        from django.contrib.auth.models import Group
+        from django.db import connection
+        def interrupt(execute, sql, values, *details):
+            if "second" in str(values):
+                raise KeyboardInterrupt
+            return execute(sql, values, *details)
+        with suppress(KeyboardInterrupt), connection.execute_wrapper(interrupt), atomic():
+            write(), mark.enqueue("first"), mark.enqueue("second")
+        print(connection.get_autocommit(), Group.objects.count(), rows(), jobs())
+    """
+    assert any_shop.run(code) == "True 0 0 []"
+
+
+@pytest.mark.parametrize("ending", ["pass", "die()"], ids=["commit", "kill"])
+def test_on_sqlite_a_job_does_not_wait_for_its_own_threads_next_transaction(ending, shop):
+    shop.add("settings.py", "DATABASES['default']['OPTIONS'] = {'timeout': 20}")
+    code = f"""
+        import time
+        with atomic("other"):
+            with atomic():
+                write(), mark.enqueue("kept")
+            with atomic():
+                start = time.monotonic()
+                write(), write("other")
+                assert time.monotonic() - start < 15
+            {ending}
+    """
+    shop.run(code, 0 if ending == "pass" else KILLED)
+    assert shop.after_a_while() == (["kept"] * (ending == "pass"), [])
+
+
+def test_a_constraint_that_fails_at_the_commit_leaves_no_job(any_shop):
+    code = """
+        from contextlib import suppress
+        from django.contrib.auth.models import User
+        from django.db import IntegrityError
+        with suppress(IntegrityError), atomic():
+            mark.enqueue("rolled back")
+            User.groups.through.objects.create(user_id=7, group_id=7)
+        with atomic():
+            write(), mark.enqueue("kept")
+    """
+    any_shop.run(code)
+    assert any_shop.marks() == ["kept"]

@@ -16,7 +16,7 @@ from .._model.text import LONGEST_NAME
 from .._scheduler import Scheduler
 from .._worker.status import read_job
 from ._apis import api_of, calling_api, default_api
-from ._commit import schedule_on_commit, uncommitted_job
+from ._commit import schedule_on_commit, waiting_job
 from ._registry import registry
 from ._results import as_json, failed_runs, id_prefix, new_result_id, to_result
 from ._runner import Runner
@@ -132,7 +132,7 @@ def _read_result(scheduler: Scheduler, name: str, result_id: str) -> Any:
 
 def _unstored_result(scheduler: Scheduler, result_id: str) -> Any:
     site = scheduler.dispatcher.site
-    if entry := uncommitted_job(result_id) or site_config().outbox.find(result_id):
+    if entry := waiting_job(result_id) or site_config().outbox.find(result_id):
         site.look_for([] if entry.task in site.specs else [entry.task])
         if isinstance(runner := site.spec(entry.task).func, Runner):
             row = _unstored_row(entry.task, result_id, entry.request.kwargs, entry.request.priority)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
+from asgiref.sync import AsyncToSync
 from django.db import Error, connections
 
 from .._model import values
 from .._model.requests import RequestChecker
 from .._model.rows import new_id
 from .._store import StoreError
+from .._system import threads
 from .._task import Task
 from . import _outbox_table as table
 from . import _sqlite
@@ -18,8 +25,11 @@ from ._losses import report, report_loss
 from ._moving import has_waited_out
 from ._outbox import home_database
 from ._outbox_table import Entry, Refused, WaitsFor
-from ._watch import Watch, find_watch, watch_of
+from ._watch import Watch, watch_of
 from .apps import site_config
+
+_CALLER_PATIENCE = 5.0
+_jobs: WeakValueDictionary[str | None, _Job] = WeakValueDictionary()
 
 
 def schedule_on_commit(task: Task[..., Any], **arguments: Any) -> str:
@@ -27,9 +37,27 @@ def schedule_on_commit(task: Task[..., Any], **arguments: Any) -> str:
 
     Wrong arguments raise at once. With no transaction open, so does a store that is down.
     """
+    return _in_callers_thread(partial(_join, task, arguments)) or task.schedule(**arguments)
+
+
+def _in_callers_thread(join: Callable[[], str | None]) -> str | None:
+    """Under `async_to_sync`, as in an async receiver, the transactions are the waiting thread's."""
+    if threads.running_loop() and (caller := getattr(AsyncToSync.executors, "current", None)):
+        try:
+            future: futures.Future[str | None] = caller.submit(copy_context().run, join)
+        except RuntimeError:  # it has stopped waiting
+            return join()
+        futures.wait([future], _CALLER_PATIENCE)  # it may be busy with work that needs this loop
+        if not future.cancel():
+            return future.result()
+    return join()
+
+
+def _join(task: Task[..., Any], arguments: dict[str, Any]) -> str | None:
+    """The job's key, or None if there is no transaction to wait for."""
     watches = [watch_of(each) for each in _connections_in_use() if _is_in_transaction(each)]
     if not (awaited := list(filter(_has_a_say, watches))):
-        return task.schedule(**arguments)
+        return None
     job = _Job(task, arguments)
     if not any(watch.is_closed() for watch in awaited):  # that is a rollback already
         job.join(awaited, watches)
@@ -73,13 +101,14 @@ def _is_under_test(watches: list[Watch]) -> bool:
     return in_testcase or site_config().scheduler.dispatcher.site.is_under_test
 
 
-def uncommitted_job(key: str) -> Entry | None:
-    """A job that waits for one of this thread's transactions."""
-    for watch in filter(None, map(find_watch, connections.all(initialized_only=True))):
-        for job in watch.waiters:
-            if isinstance(job, _Job) and job.awaited and job.entry.request.key == key:
-                return job.entry
-    return None
+def _has_ended_in_testcase(connection: Any) -> bool:
+    return any(_blocks_of_testcase(connection)) and not _is_in_transaction(connection)
+
+
+def waiting_job(key: str) -> Entry | None:
+    """A job that waits for a transaction of this process, or for its turn after the commit."""
+    job = _jobs.get(key)
+    return job.entry if job and job.awaited else None
 
 
 class _Job:
@@ -108,6 +137,7 @@ class _Job:
     def join(self, awaited: list[Watch], watches: list[Watch]) -> None:
         self._has_outbox &= not _is_under_test(awaited)
         self._watches = watches
+        _jobs[self.entry.request.key] = self
         for watch in awaited:
             if not watch.connection.in_atomic_block:
                 watch.connection.cursor().close()  # reconnecting later would look like a rollback
@@ -120,12 +150,12 @@ class _Job:
 
     def before_write(self, watch: Watch) -> None:
         if watch not in self.awaited:
-            if not any(self in other.waiters for other in self.awaited):  # they have committed
+            if not any(self in other.onlookers for other in self.awaited):  # they have committed
                 return
             self._latecomers.add(watch)
             self.awaited.append(watch)
             watch.add(self)
-        if self._holder not in (None, watch) and not self._may_be_stored():
+        if self._holder not in (None, watch):
             self._change_row(_wait_for([w for w in self.awaited if w is not self._holder]))
 
     def before_commit(self, watch: Watch) -> None:
@@ -159,7 +189,8 @@ class _Job:
         if watch not in self.awaited:
             return
         self.awaited.remove(watch)
-        if self.awaited:
+        # A test captures the callbacks of only one database.
+        if not all(_has_ended_in_testcase(other.connection) for other in self.awaited):
             return
         self._leave()
         if self._holder is None:
@@ -194,7 +225,11 @@ class _Job:
     def _change_row(self, wait: WaitsFor | None) -> None:
         """With None, take it back."""
         assert self._holder is not None
-        if wait != self._wait and self._outbox.change(self._holder.connection, self.entry, wait):
+        if self.awaited and self._may_be_stored():
+            return
+        if self._holder.may_lock_sqlite():  # another connection would wait for this very thread
+            self._holder.postponed[self] = partial(self._change_row, wait)
+        elif wait != self._wait and self._outbox.change(self._holder.connection, self.entry, wait):
             if wait is None:
                 self._holder = None
             else:

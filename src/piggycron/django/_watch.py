@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from django.db import connections
+from django.db import Error, connections
 
 from ._outbox_table import TABLE
 
@@ -42,11 +43,7 @@ def watch_early(connection: Any, **signal: object) -> None:
 
 
 def watch_of(connection: Any) -> Watch:
-    return find_watch(connection) or Watch(connection)
-
-
-def find_watch(connection: Any) -> Watch | None:
-    return getattr(connection, "piggycron_watch", None)
+    return getattr(connection, "piggycron_watch", None) or Watch(connection)
 
 
 class Watch:
@@ -56,6 +53,8 @@ class Watch:
         """They hear how the open transaction ends."""
         self.onlookers: dict[Waiter, None] = {}
         """They hear of its first write. Only its end drops them, and no savepoint does."""
+        self.postponed: dict[Waiter, Callable[[], None]] = {}
+        """What each does once the transaction has ended, in whichever way."""
         self._savepoints: list[_Savepoint] = []
         self._has_written = self._has_undone_writes = self.is_in_block = False
         self._committed: list[Waiter] = []
@@ -86,6 +85,10 @@ class Watch:
     def is_closed(self) -> bool:
         return bool(self.connection.in_atomic_block and self.connection.closed_in_transaction)
 
+    def may_lock_sqlite(self) -> bool:
+        raw = self.connection.vendor == "sqlite" and self.connection.connection
+        return bool(raw and not self.is_closed() and raw.in_transaction)
+
     def _status(self) -> int | None:
         raw = self.connection.vendor == "postgresql" and self.connection.connection
         return int(raw.info.transaction_status) if raw else None
@@ -95,12 +98,18 @@ class Watch:
             return commit()
         if self._status() == _IN_ERROR:  # PostgreSQL silently rolls back
             return self._roll_back(commit)
-        for waiter in self.waiters:
-            waiter.before_commit(self)
+        try:
+            for waiter in self.waiters:
+                waiter.before_commit(self)
+        except BaseException:
+            if self.is_in_block:  # Django rolls back only after a DatabaseError
+                with suppress(Error):
+                    self.connection.rollback()
+            raise
         try:
             result = commit()
         except Exception:
-            if not getattr(self.connection.connection, "in_transaction", False):  # as on SQLite
+            if not self.may_lock_sqlite():  # where a failed commit can be tried again
                 self._undo()
             raise
         self._committed += self._end()
@@ -143,6 +152,8 @@ class Watch:
     def _end(self) -> list[Waiter]:
         waiters, self.waiters, self.onlookers = self.waiters, [], {}
         self._savepoints, self._has_written, self._has_undone_writes = [], False, False
+        while self.postponed:
+            self.postponed.popitem()[1]()
         return waiters
 
     def _execute(self, execute: Callable[..., Any], sql: Any, *details: Any) -> Any:
