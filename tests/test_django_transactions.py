@@ -845,6 +845,33 @@ def test_random_programs_leave_the_jobs_and_the_rows_that_they_committed(aliases
     any_shop.run(f"from shop.programs import check; check({aliases}, range(60))")
 
 
+def test_on_postgresql_a_second_database_that_awaits_its_rollback_is_not_queried(shop, postgresql):
+    use_server(shop, postgresql)
+    shop.add("settings.py", "DATABASES['other'] = DATABASES['default'] | {}")
+    code = """
+        with atomic("other"), atomic("other"):
+            transaction.set_rollback(True, "other"), mark.enqueue("rolled back")
+        print(jobs())
+    """
+    assert shop.run(code) == "[]"
+
+
+@pytest.mark.parametrize("work", ["write()", "pass"], ids=["writing", "read-only"])
+def test_the_jobs_of_one_commit_wait_only_once_for_a_store(work, shop):
+    code = f"""
+        from unittest.mock import patch
+        from piggycron import StoreError
+        with atomic():
+            write(), mark.enqueue(0)
+        store = type(scheduler.dispatcher.site.store)
+        with patch.object(store, "write", side_effect=StoreError("locked")) as tries, atomic():
+            {work}; [*map(mark.enqueue, range(1, 20))]
+        print(tries.call_count)
+    """
+    assert shop.run(code) == "1"
+    assert shop.marks() == list(map(str, range(20)))
+
+
 def test_an_async_receiver_joins_the_transaction_of_its_sender(shop):
     code = """
         from django.db.models.signals import post_save

@@ -236,6 +236,8 @@ class _Job:
                 self._wait = wait
 
     def _store_without_row(self, connection: Any) -> None:
+        if self._outbox.would_wait(self.entry) and self._write_late_row(connection):
+            return
         request = self.entry.request
         try:
             if self._has_outbox:
@@ -244,11 +246,15 @@ class _Job:
                 given = {"key": request.key, "kwargs": values.decode(request.kwargs)}
                 self._task.schedule(**{**self._arguments, **given})
         except StoreError as error:
+            if not self._write_late_row(connection):
+                report_loss(self._site, self.entry.task, [request], error)
+
+    def _write_late_row(self, connection: Any) -> bool:
+        if self._has_outbox:
             with suppress(Refused, Error), table.outside_transaction(connection) as free:
-                if self._has_outbox:
-                    self._outbox.add(free, self.entry, WaitsFor.NOTHING)
-                    return
-            report_loss(self._site, self.entry.task, [request], error)
+                self._outbox.add(free, self.entry, WaitsFor.NOTHING)
+                return True
+        return False
 
 
 def _wait_for(watches: list[Watch]) -> WaitsFor | None:

@@ -17,6 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, Error, connections, router
 from django.db.models.signals import post_migrate, pre_migrate
 
 from .._dispatch.dispatcher import Dispatcher
+from .._model.rows import new_id
 from .._store import StoreError, Tables
 from .._system import threads
 from . import _moving, _sqlite
@@ -51,6 +52,8 @@ class Outbox:
         self._unmoved: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
         """The jobs that each connection has written, and that nobody here has moved."""
         self._to_note: set[str] = set()
+        self._failed_at = ""
+        """An id from when the store last failed to take a job."""
         self._next_note = self._next_unnoted_sweep = -math.inf
         self._has_exit_hook = self._is_migrating = False
         for signal in (pre_migrate, post_migrate):
@@ -110,7 +113,9 @@ class Outbox:
 
     def move(self, connection: Any, entry: Entry) -> None:
         """For a job whose transaction has just committed. If this fails, a sweep takes it."""
-        with self._leaving_jobs(connection.alias):
+        if self.would_wait(entry):
+            return
+        with self._leaving_jobs(connection.alias), self._noting_failure():
             due_in = _moving.move(self._site, [connection], self._store_names, entry.id)
             (unmoved := self._unmoved.get(connection, set())).discard(entry.id)
             if not unmoved:
@@ -123,7 +128,7 @@ class Outbox:
         if mistake:
             message = f"{mistake}\n{mistake.error}"
             self._dispatcher.complaints.complain(f"outbox table {mistake.alias}", message)
-        with self._site.store.write() as db:
+        with self._noting_failure(), self._site.store.write() as db:
             due_in = _moving.store(db, self._site, entry)
             if mistake:
                 note_doubt(db, self._site, entry.task, None, str(mistake))
@@ -190,6 +195,18 @@ class Outbox:
         return None
 
     # Trouble
+
+    def would_wait(self, entry: Entry) -> bool:
+        """A commit's jobs wait only once for a store that does not answer, and not once each."""
+        return entry.id < self._failed_at
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            self._failed_at = new_id()
+            raise
 
     @contextmanager
     def _leaving_jobs(self, alias: str) -> Iterator[None]:

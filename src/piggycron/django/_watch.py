@@ -73,7 +73,7 @@ class Watch:
 
     def has_written(self) -> bool:
         is_known = self._has_written or self._has_undone_writes  # PostgreSQL would count those
-        if not is_known and self._status() == _IN_TRANSACTION:
+        if not is_known and self.is_usable() and self._status() == _IN_TRANSACTION:
             with self.connection.cursor() as cursor:  # a function may have written
                 cursor.execute("SELECT txid_current_if_assigned()")
                 return cursor.fetchone()[0] is not None
