@@ -906,6 +906,18 @@ def test_async_code_does_not_wait_for_ever_for_a_thread_that_waits_for_it(shop):
     assert shop.marks() == ["once"]
 
 
+def test_a_callback_cancels_only_a_job_that_came_before_it(shop):
+    code = """
+        with atomic():
+            write()
+            schedule_on_commit(remind, key="a", kwargs={"word": "before"})
+            on_commit(lambda: (remind.cancel("a"), remind.cancel("b")))
+            schedule_on_commit(remind, key="b", kwargs={"word": "after"})
+    """
+    shop.run(code)
+    assert shop.marks() == ["after"]
+
+
 def test_an_earlier_callback_finds_a_job_that_has_no_row(shop):
     code = "with atomic(): on_commit(lambda: result.refresh()); result = mark.enqueue('kept')"
     shop.run(code)

@@ -7,6 +7,7 @@ from concurrent import futures
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from threading import get_ident
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -184,6 +185,8 @@ class _Job:
             wait = WaitsFor.WRITER  # or a sweep would store it at once
         self._outbox.add(watch.connection, self.entry, wait)
         self._holder, self._wait = watch, wait
+        if self.awaited[0].is_in_block:
+            self._outbox.held[self.entry.id] = get_ident()
 
     def after_commit(self, watch: Watch) -> None:
         if watch not in self.awaited:
@@ -219,6 +222,7 @@ class _Job:
 
     def _leave(self) -> None:
         self.awaited = []
+        self._outbox.held.pop(self.entry.id, None)
         for watch in self._watches:
             watch.onlookers.pop(self, None)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from typing import Any, NamedTuple
 
 from django.db import DatabaseError
@@ -51,7 +51,13 @@ class Note(NamedTuple):
             db.save_memo(*_MEMO, json.dumps(self))
 
 
-def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None = None) -> float:
+def move(
+    site: Site,
+    sources: list[Any],
+    names_of: StoreNames,
+    own: str | None = None,
+    but: Set[str] = frozenset(),
+) -> float:
     """Move every job, or the caller's `own` and older ones. Gives the seconds until one is due.
 
     `sources` are connections with no transaction open.
@@ -59,7 +65,7 @@ def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None =
     first, is_done, through = math.inf, False, written_at(own) if own else LATEST
     while not is_done:
         with site.store.write(background=own is None) as db:
-            spent, entries, is_done = _take(db, sources, names_of(db), through)
+            spent, entries, is_done = _take(db, sources, names_of(db), through, but)
             for entry, wait in entries:
                 if wait == WaitsFor.WRITER:
                     _doubt(db, site, entry)
@@ -76,7 +82,7 @@ def move(site: Site, sources: list[Any], names_of: StoreNames, own: str | None =
 
 
 def _take(
-    db: Tables, sources: list[Any], stores: Collection[str], through: int
+    db: Tables, sources: list[Any], stores: Collection[str], through: int, but: Set[str]
 ) -> tuple[dict[Any, list[str]], list[tuple[Entry, int]], bool]:
     """The rows to delete, the jobs to store in this commit, and whether those are all."""
     note, rows = Note.read(db), {}
@@ -86,9 +92,7 @@ def _take(
             rows[source] = table.rows(source, stores, through)
         stored = set(note.receipts.get(source.alias, ()))
         new |= {entry_id(row): wait for row, wait in rows[source].items() if row not in stored}
-    ready = sorted(
-        job for job, wait in new.items() if wait == WaitsFor.NOTHING or has_waited_out(job)
-    )
+    ready = sorted(j for j in new.keys() - but if new[j] == WaitsFor.NOTHING or has_waited_out(j))
     taken, spent = set(ready[:_AT_ONCE]), {}
     entries: dict[str, Entry] = {}
     for source, found in rows.items():

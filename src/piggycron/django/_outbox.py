@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -51,6 +52,8 @@ class Outbox:
         self._noted: set[tuple[str, str]] = set()
         self._unmoved: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
         """The jobs that each connection has written, and that nobody here has moved."""
+        self.held: dict[str, int] = {}
+        """The thread of each job whose turn among the `on_commit` callbacks is still to come."""
         self._to_note: set[str] = set()
         self._failed_at = ""
         """An id from when the store last failed to take a job."""
@@ -163,9 +166,11 @@ class Outbox:
             self._site.store.update(lambda db: Note.read(db)._replace(swept_at=db.now).save(db))
         if is_time:
             self._next_unnoted_sweep = time.monotonic() + _UNNOTED_SWEEP_EVERY
-        return _off_loop(partial(self._move_all, note, stores, with_home=is_time))
+        # Or an earlier callback's `cancel` would take the job that is meant to follow it.
+        held = {job for job, thread in self.held.copy().items() if thread == get_ident()}
+        return _off_loop(partial(self._move_all, note, stores, held, with_home=is_time))
 
-    def _move_all(self, note: Note, stores: list[str], *, with_home: bool) -> bool:
+    def _move_all(self, note: Note, stores: list[str], held: set[str], *, with_home: bool) -> bool:
         with ExitStack() as stack:
             sources = []
             for alias in _databases(note, with_home=with_home):
@@ -175,7 +180,7 @@ class Outbox:
                         sources.append(connection)
             if sources:
                 with self._leaving_jobs(sources[0].alias):
-                    _moving.move(self._site, sources, self._store_names)
+                    _moving.move(self._site, sources, self._store_names, but=held)
         return bool(sources)
 
     def find(self, key: str) -> Entry | None:
