@@ -99,6 +99,29 @@ def test_a_django_task_goes_on_a_schedule_under_its_path_or_any_name(tmp_path):
     assert details["described"].endswith("1, 'RUNNING', 'hi']")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "sent"),
+    [("", "0 2 1"), ("'en'", "0 2 1"), ("language='en'", "0 2 1"), ("'de'", "0 2 0 1 2")],
+)
+def test_run_now_takes_up_a_failed_job_that_makes_the_same_call(arguments, sent, tmp_path):
+    site = Site(tmp_path)
+    site.add(
+        "shop/tasks.py",
+        """
+        @task(takes_context=True)
+        def mailing(context, language="en"):
+            def send(number):
+                assert number != 1 or os.path.exists("mended")
+                note("sent", number)
+            current_run().each(range(3), send, in_doubt="skip")
+        """,
+    )
+    site.run(f"from shop.tasks import mailing\nmailing.enqueue({arguments})\nscheduler.run_due()")
+    (site.folder / "mended").touch()
+    site.run("scheduler.tasks['shop.tasks.mailing'].run_now()\nscheduler.run_due()")
+    assert lines(site.folder / "sent") == sent.split()
+
+
 def test_the_settings_can_switch_off_a_decorators_schedule(tmp_path):
     site = Site(tmp_path, 'TASKS_API = "django_tasks"')
     site.add("settings.py", 'PIGGYCRON["tasks"]["shop.tasks.tick"] = {"enabled": False}')

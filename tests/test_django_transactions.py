@@ -895,15 +895,40 @@ def test_async_code_does_not_wait_for_ever_for_a_thread_that_waits_for_it(shop):
         from asgiref.sync import async_to_sync, sync_to_async
         from piggycron.django import _commit
         _commit._CALLER_PATIENCE = 0.1
-        async def view():
+        async def view(word):
             busy = asyncio.create_task(sync_to_async((done := threading.Event()).wait)(30))
             await asyncio.sleep(0)
-            mark.enqueue("once"), done.set()
+            mark.enqueue(word), done.set()
             assert await busy
-        async_to_sync(view)()
+        async_to_sync(view)("alone")
+        for word in ("rolled back", "kept"):
+            with atomic():
+                write(), async_to_sync(view)(word)
+                transaction.set_rollback(word == "rolled back")
+        with store_is_down():
+            async_to_sync(view)("lost")
     """
     shop.run(code)
-    assert shop.marks() == ["once"]
+    marks, [doubt] = shop.after_a_while()
+    assert marks == ["alone", "kept"]
+    assert '["lost"]' in doubt
+
+
+def test_savepoints_may_be_spelt_as_on_sql_server_and_have_comments(shop):
+    code = """
+        from django.db import connection
+        connection.ops.savepoint_create_sql = "SAVE TRANSACTION {} /* a view */".format
+        connection.ops.savepoint_rollback_sql = "ROLLBACK TRANSACTION {}; -- a view".format
+        def for_sqlite(execute, sql, *details):
+            sql = sql.replace("SAVE TRANSACTION", "SAVEPOINT")
+            return execute(sql.replace("ROLLBACK TRANSACTION", "ROLLBACK TO"), *details)
+        with connection.execute_wrapper(for_sqlite), atomic():
+            write(), mark.enqueue("kept")
+            with atomic():
+                mark.enqueue("rolled back"), transaction.set_rollback(True)
+    """
+    shop.run(code)
+    assert shop.marks() == ["kept"]
 
 
 def test_a_callback_cancels_only_a_job_that_came_before_it(shop):

@@ -12,7 +12,8 @@ from .spec import TaskSpec
 
 def is_default_call(spec: TaskSpec, kwargs: str) -> bool:
     """Arguments that spell out the function's defaults are as good as none."""
-    with suppress(TypeError, ValueError):  # they no longer fit it, or a default has no stored form
+    # They may no longer fit it, or a default may have no stored form.
+    with suppress(TypeError, ValueError, NameError):
         if spec.signature is not None:
             # A Django task's jobs hold its function's arguments inside fields of their own.
             bind = getattr(spec.func, "bind_job", spec.signature.bind)

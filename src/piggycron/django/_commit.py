@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 from contextvars import copy_context
@@ -15,7 +14,7 @@ from asgiref.sync import AsyncToSync
 from django.db import Error, connections
 
 from .._model import values
-from .._model.requests import RequestChecker
+from .._model.requests import JobRequest, RequestChecker
 from .._model.rows import new_id
 from .._store import StoreError
 from .._system import threads
@@ -38,31 +37,50 @@ def schedule_on_commit(task: Task[..., Any], **arguments: Any) -> str:
 
     Wrong arguments raise at once. With no transaction open, so does a store that is down.
     """
-    return _in_callers_thread(partial(_join, task, arguments)) or task.schedule(**arguments)
-
-
-def _in_callers_thread(join: Callable[[], str | None]) -> str | None:
-    """Under `async_to_sync`, as in an async receiver, the transactions are the waiting thread's."""
+    # Under `async_to_sync`, as in an async receiver, the transactions are the waiting thread's.
     if threads.running_loop() and (caller := getattr(AsyncToSync.executors, "current", None)):
-        try:
-            future: futures.Future[str | None] = caller.submit(copy_context().run, join)
-        except RuntimeError:  # it has stopped waiting
-            return join()
-        futures.wait([future], _CALLER_PATIENCE)  # it may be busy with work that needs this loop
-        if not future.cancel():
-            return future.result()
-    return join()
+        return _schedule_through(caller, task, arguments)
+    return _schedule(task, arguments)
 
 
-def _join(task: Task[..., Any], arguments: dict[str, Any]) -> str | None:
-    """The job's key, or None if there is no transaction to wait for."""
+def _schedule_through(caller: Any, task: Task[..., Any], arguments: dict[str, Any]) -> str:
+    request = _check(task, arguments)
+    try:
+        future = caller.submit(copy_context().run, _schedule, task, _fixed(arguments, request))
+    except RuntimeError:  # it has stopped waiting
+        return _schedule(task, arguments)
+    if futures.wait([future], _CALLER_PATIENCE).done:
+        return str(future.result())
+
+    def report_failure(future: futures.Future[str]) -> None:
+        if error := future.exception():
+            report_loss(site_config().scheduler.dispatcher.site, task.name, [request], error)
+
+    # It is busy with work that may need this loop, and takes the job afterwards.
+    future.add_done_callback(report_failure)
+    return str(request.key)
+
+
+def _schedule(task: Task[..., Any], arguments: dict[str, Any]) -> str:
     watches = [watch_of(each) for each in _connections_in_use() if _is_in_transaction(each)]
     if not (awaited := list(filter(_has_a_say, watches))):
-        return None
+        return task.schedule(**arguments)
     job = _Job(task, arguments)
     if not any(watch.is_closed() for watch in awaited):  # that is a rollback already
         job.join(awaited, watches)
     return str(job.entry.request.key)
+
+
+def _check(task: Task[..., Any], arguments: dict[str, Any]) -> JobRequest:
+    scheduler = site_config().scheduler
+    checker = RequestChecker(scheduler.dispatcher.site.spec(task.name), scheduler.timezone)
+    request = checker.check_one(arguments)
+    return request._replace(key=request.key or new_id())
+
+
+def _fixed(arguments: dict[str, Any], request: JobRequest) -> dict[str, Any]:
+    """For a later call, since the caller may go on to change what it passed."""
+    return {**arguments, "key": request.key, "kwargs": values.decode(request.kwargs)}
 
 
 def _connections_in_use() -> list[Any]:
@@ -122,9 +140,7 @@ class _Job:
     def __init__(self, task: Task[..., Any], arguments: dict[str, Any]) -> None:
         scheduler, self._outbox = site_config().scheduler, site_config().outbox
         self._task, self._site = task, scheduler.dispatcher.site
-        checker = RequestChecker(self._site.spec(task.name), scheduler.timezone)
-        request = checker.check_one(arguments)
-        self.entry = Entry(new_id(), task.name, request._replace(key=request.key or new_id()))
+        self.entry = Entry(new_id(), task.name, _check(task, arguments))
         self.awaited: list[Watch] = []
         self._arguments = arguments
         self._has_outbox = scheduler.tasks.get(task.name) is task
@@ -246,9 +262,8 @@ class _Job:
         try:
             if self._has_outbox:
                 self._outbox.store(self.entry, self._refusal)
-            else:  # the caller may have gone on to change what it passed
-                given = {"key": request.key, "kwargs": values.decode(request.kwargs)}
-                self._task.schedule(**{**self._arguments, **given})
+            else:
+                self._task.schedule(**_fixed(self._arguments, request))
         except StoreError as error:
             if not self._write_late_row(connection):
                 report_loss(self._site, self.entry.task, [request], error)

@@ -31,7 +31,7 @@ def excuse_loss(site: Site, task: str, requests: list[JobRequest], error: StoreE
     return True
 
 
-def report_loss(site: Site, task: str, requests: list[JobRequest], error: StoreError) -> None:
+def report_loss(site: Site, task: str, requests: list[JobRequest], error: BaseException) -> None:
     lost = "its job" if len(requests) == 1 else f"a batch of {len(requests):,} jobs"
     report(site, task, requests, f"{lost} could not be stored, and is lost: {error}")
 

@@ -59,10 +59,14 @@ class Runner(Listener):
         """The keyword arguments of the jobs that its declared schedule makes."""
         self.__signature__ = _JobSignature(self._misfit())
 
+    def bind_job(self, **fields: Any) -> inspect.BoundArguments:
+        """The call of the function that a job with these fields makes."""
+        args = [None] * self.task.takes_context + list(fields.get("args", ()))
+        return inspect.signature(self.task.func).bind(*args, **fields.get("kwargs", self.defaults))
+
     def _misfit(self) -> str | None:
         try:
-            context = [None] * self.task.takes_context
-            inspect.signature(self.task.func).bind(*context, **self.defaults)
+            self.bind_job()
         except TypeError as error:
             return str(error)
         except NameError:  # annotated with names that come later

@@ -16,10 +16,13 @@ from django.db import Error, connections
 
 from ._outbox_table import TABLE
 
-_VERB = re.compile(r"(?:[\s(]|--[^\n]*\n|/\*.*?\*/)*+(\w*)", re.DOTALL)
+_COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
+_VERB = re.compile(rf"(?:[\s(]|{_COMMENT.pattern})*+(\w*)", re.DOTALL)
 _CHANGE = re.compile(r"\b(?:INSERT\s+INTO|DELETE\s+FROM|UPDATE\s+\S+\s+SET)\b", re.IGNORECASE)
 _WRITES = ("INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE", "CALL", "LOAD")
 _DEFINITIONS = ("CREATE", "ALTER", "DROP", "TRUNCATE")
+_SAVES = ("SAVEPOINT", "SAVE")  # SQL Server has the second, and no TO in its ROLLBACK
+_ENDS_OF_A_WHOLE_ROLLBACK = ("rollback", "work", "transaction", "chain", "release")
 _IN_TRANSACTION, _IN_ERROR = 2, 3  # libpq's
 
 
@@ -163,15 +166,15 @@ class Watch:
         run = partial(execute, sql, *details)
         if verb == "COMMIT":
             return self._commit(run)
-        if verb == "ROLLBACK" and "TO" not in sql.upper().split():
+        if verb == "ROLLBACK" and _last_word(sql) in _ENDS_OF_A_WHOLE_ROLLBACK:
             return self._roll_back(run)
         if not self._has_written and self._is_write(verb, sql):
             self._has_written = True
             for onlooker in list(self.onlookers):
                 onlooker.before_write(self)
         result = run()
-        if verb in ("SAVEPOINT", "RELEASE", "ROLLBACK"):
-            self._follow_savepoint(verb, sql.rstrip("; \n").split()[-1].strip('"`').lower())
+        if verb in (*_SAVES, "RELEASE", "ROLLBACK"):
+            self._follow_savepoint(verb, _last_word(sql))
         return result
 
     def _is_write(self, verb: str, sql: str) -> bool:
@@ -183,7 +186,7 @@ class Watch:
 
     def _follow_savepoint(self, verb: str, name: str) -> None:
         stack = self._savepoints
-        if verb == "SAVEPOINT":
+        if verb in _SAVES:
             stack.append(_Savepoint(name, len(self.waiters), self._has_written))
             return
         while stack and stack[-1].name != name:
@@ -195,3 +198,7 @@ class Watch:
             self._has_written = savepoint.has_written
             while len(self.waiters) > savepoint.waiters:
                 self.waiters.pop().after_rollback(self)
+
+
+def _last_word(sql: str) -> str:
+    return _COMMENT.sub(" ", sql).replace(";", " ").split()[-1].strip('"`').lower()
