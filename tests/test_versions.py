@@ -140,8 +140,9 @@ def test_a_clock_that_stays_behind_repeats_no_slot(deploy, clock):
 @pytest.mark.parametrize(
     ("stored", "between"), [(False, []), (True, []), (True, [{"cron": "0 7,19 * * *"}])]
 )
+@pytest.mark.parametrize("days_served", [0, 2])
 def test_an_interval_takes_over_no_slot_that_ran_before_the_clock_went_back(
-    deploy, clock, stored, between
+    deploy, clock, problems, stored, between, days_served
 ):
     runs = []
 
@@ -154,6 +155,7 @@ def test_an_interval_takes_over_no_slot_that_ran_before_the_clock_went_back(
     worker = change_to({"cron": "0 7 * * *"})
     browse(clock, [worker], times=5, days=1)
     clock.move(days=-4)
+    browse(clock, [worker], times=days_served, days=1)
     browse(clock, [worker], times=1, hours=9)  # the slot at 7 comes again, unseen
     for rule in between:
         change_to(rule)
@@ -161,6 +163,7 @@ def test_an_interval_takes_over_no_slot_that_ran_before_the_clock_went_back(
     browse(clock, [change_to({"every": "5h"})], times=2, hours=5)
     assert len(runs) > count
     assert len(set(runs)) == len(runs)
+    assert "expired" not in [problem.kind for problem in problems]
 
 
 def test_a_job_that_resumes_after_days_is_not_followed_at_once_by_the_next(deploy, clock):

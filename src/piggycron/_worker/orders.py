@@ -11,6 +11,7 @@ from .._model.rows import JobRow, ScheduleRow, new_id, new_ids
 from .._model.schedules import Rule
 from .._model.states import JobState, Wait
 from .queue import TaskQueue
+from .slots import owes_slot
 
 if TYPE_CHECKING:
     from .._model.requests import JobRequest
@@ -70,7 +71,7 @@ def _make_way(queue: TaskQueue, named: dict[str, JobRequest]) -> dict[str | None
 
 
 def _change_schedule(queue: TaskQueue, old: ScheduleRow, request: JobRequest, rule: Rule) -> float:
-    if old.rule == rule.text or transitions.owed_slot(old, queue.now):
+    if old.rule == rule.text or owes_slot(queue, old):
         row = old._replace(rule=rule.text)
     else:
         row = transitions.change_rule(old, rule, queue.now)

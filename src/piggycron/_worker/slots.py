@@ -29,7 +29,7 @@ def plan(queue: TaskQueue) -> list[ScheduleRow]:
     ours = transitions.declared_schedule(queue.row.name, queue.spec.rule, declared, queue.now)
     if ours not in declared:
         queue.db.insert(ours)
-        if declared and ours.due_at > queue.now and _owes_slot(queue, declared):
+        if declared and ours.due_at > queue.now and owes_slot(queue, _in_use(queue, declared)):
             detail = "its schedule was changed while a slot was due, and the new one skips that"
             queue.report(ProblemKind.EXPIRED, None, detail, is_new=True)
         while len(declared) >= _KEPT_RULES:
@@ -37,11 +37,16 @@ def plan(queue: TaskQueue) -> list[ScheduleRow]:
     return [ours, *(other for other in declared if other != ours)]
 
 
-def _owes_slot(queue: TaskQueue, declared: list[ScheduleRow]) -> bool:
-    """Of the rule that was last in use. After a rollback that is not the newest."""
+def _in_use(queue: TaskQueue, declared: list[ScheduleRow]) -> ScheduleRow:
+    """The rule that was last in use. After a rollback that is not the newest."""
     latest = browsing.latest_run_without_key(queue.db, queue.row.name)
-    in_use = next((row for row in declared if latest and _is_slot(row, latest.slot)), declared[0])
-    return transitions.owed_slot(in_use, queue.now) is not None
+    return next((row for row in declared if latest and _is_slot(row, latest.slot)), declared[0])
+
+
+def owes_slot(queue: TaskQueue, schedule: ScheduleRow) -> bool:
+    """After the clock has gone back, a slot that has come may have had its run already."""
+    slot = transitions.owed_slot(schedule, queue.now)
+    return slot is not None and not queue.db.has_run_for(schedule.task, schedule.key, slot)
 
 
 def _is_slot(schedule: ScheduleRow, time: float) -> bool:
