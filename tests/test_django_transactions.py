@@ -943,6 +943,21 @@ def test_a_callback_cancels_only_a_job_that_came_before_it(shop):
     assert shop.marks() == ["after"]
 
 
+@pytest.mark.parametrize("when", ["after='1h'", "cron='0 7 1 1 *'"])
+def test_a_callback_cancels_no_later_job_that_another_worker_has_moved(when, shop):
+    code = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        def cancel():
+            ThreadPoolExecutor(1).submit(scheduler.run_due).result()
+            assert remind.cancel("k")
+        with atomic():
+            write(), on_commit(cancel)
+            schedule_on_commit(remind, key="k", kwargs={{"word": "after"}}, {when})
+        print([found.key for found in (*remind.jobs(), *remind.schedules())])
+    """
+    assert shop.run(code).strip() == "['k']"
+
+
 def test_an_earlier_callback_finds_a_job_that_has_no_row(shop):
     code = "with atomic(): on_commit(lambda: result.refresh()); result = mark.enqueue('kept')"
     shop.run(code)

@@ -55,14 +55,14 @@ def move(
     site: Site,
     sources: list[Any],
     names_of: StoreNames,
-    own: str | None = None,
+    own: Entry | None = None,
     but: Set[str] = frozenset(),
 ) -> float:
     """Move every job, or the caller's `own` and older ones. Gives the seconds until one is due.
 
     `sources` are connections with no transaction open.
     """
-    first, is_done, through = math.inf, False, written_at(own) if own else LATEST
+    first, is_done, through = math.inf, False, written_at(own.id) if own else LATEST
     while not is_done:
         with site.store.write(background=own is None) as db:
             spent, entries, is_done = _take(db, sources, names_of(db), through, but)
@@ -71,7 +71,10 @@ def move(
                     _doubt(db, site, entry)
                     first = 0.0
                 else:
-                    first = min(first, store(db, site, entry, is_late=entry.id != own))
+                    is_own = own is not None and entry.id == own.id
+                    first = min(first, store(db, site, entry, is_late=not is_own))
+            if own and is_done and _was_cancelled_too_soon(db, own, entries):
+                first = min(first, store(db, site, own, is_late=True))
     for connection, row_ids in spent.items():
         try:
             if row_ids:
@@ -104,6 +107,16 @@ def _take(
         note.receipts[source.alias] = sorted(spent[source] + unread)
     note.save(db)
     return spent, [(entries[job], new[job]) for job in sorted(entries)], len(ready) <= _AT_ONCE
+
+
+def _was_cancelled_too_soon(db: Tables, own: Entry, moved: list[tuple[Entry, int]]) -> bool:
+    """Another worker has moved it, and then a `cancel` that was to come before it has found it."""
+    if any(entry.id == own.id for entry, _ in moved):
+        return False
+    if own.request.rule:
+        return not db.schedules_with_key(own.task, own.request.key)
+    job = db.job(own.id)
+    return job is not None and job.state == JobState.CANCELLED and job.begun_at is None
 
 
 def _doubt(db: Tables, site: Site, entry: Entry) -> None:

@@ -119,7 +119,7 @@ class Outbox:
         if self.would_wait(entry):
             return
         with self._leaving_jobs(connection.alias), self._noting_failure():
-            due_in = _moving.move(self._site, [connection], self._store_names, entry.id)
+            due_in = _moving.move(self._site, [connection], self._store_names, entry)
             (unmoved := self._unmoved.get(connection, set())).discard(entry.id)
             if not unmoved:
                 self._unmoved.pop(connection, None)
