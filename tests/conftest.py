@@ -76,6 +76,12 @@ def site(store, problems):
 
 
 @pytest.fixture
+def uploads(tmp_path):
+    (tmp_path / "uploads").mkdir()
+    return tmp_path / "uploads"
+
+
+@pytest.fixture
 def clock():
     return Clock()
 

@@ -18,12 +18,6 @@ from piggycron.tasks import delete_old_files
 LONG_AGO = (1_000_000_000, 1_000_000_000)
 
 
-@pytest.fixture
-def uploads(tmp_path):
-    (tmp_path / "uploads").mkdir()
-    return tmp_path / "uploads"
-
-
 def make(root, *names):
     """Files, or with a trailing slash folders, all with an old modification time."""
     for name in names:

@@ -25,12 +25,6 @@ from piggycron.testing import sandbox
 
 
 @pytest.fixture
-def uploads(tmp_path):
-    (tmp_path / "uploads").mkdir()
-    return tmp_path / "uploads"
-
-
-@pytest.fixture
 def sweep(uploads, tmp_path, monkeypatch):
     """Run the task at the time when all that arrived before `cutoff` has expired."""
 

@@ -21,13 +21,7 @@ from sweeping import (
 
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
-from piggycron.tasks._hard_links import Table
-
-
-@pytest.fixture
-def uploads(tmp_path):
-    (tmp_path / "uploads").mkdir()
-    return tmp_path / "uploads"
+from piggycron.tasks._table import Table
 
 
 @pytest.fixture

@@ -17,12 +17,6 @@ COMMAND = """
 """
 
 
-@pytest.fixture
-def uploads(tmp_path):
-    (tmp_path / "uploads").mkdir()
-    return tmp_path / "uploads"
-
-
 @pytest.fixture(autouse=True)
 def state(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME")

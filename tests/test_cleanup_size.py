@@ -29,12 +29,6 @@ from piggycron.tasks._sweep import Sweep
 from piggycron.testing import sandbox
 
 
-@pytest.fixture
-def uploads(tmp_path):
-    (tmp_path / "uploads").mkdir()
-    return tmp_path / "uploads"
-
-
 def test_after_the_age_rule_the_oldest_go_until_the_folder_fits(uploads):
     plant(uploads, "expired", "z/1", "2", "a/3", "z/4")
     os.utime(uploads / "expired", (0, 0))

@@ -14,12 +14,6 @@ from sweeping import DAY, NEVER, by_date, deploy, files, moment, plant, run_once
 
 
 @pytest.fixture
-def uploads(tmp_path):
-    (tmp_path / "uploads").mkdir()
-    return tmp_path / "uploads"
-
-
-@pytest.fixture
 def trash(tmp_path):
     return tmp_path / "var/trash"
 

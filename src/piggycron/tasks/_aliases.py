@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from ._globs import Matcher
-from ._hard_links import Table
 from ._rules import Rules
+from ._table import Table
 from ._walk import Walk
 
 Names = tuple[str, ...]

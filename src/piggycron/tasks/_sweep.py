@@ -16,12 +16,13 @@ from ._aliases import Aliases, Names
 from ._arrivals import Arrivals
 from ._disk import Descent, is_gone, lstat_at
 from ._dispose import Disposer, OnFile
-from ._hard_links import Table, untag
+from ._hard_links import untag
 from ._oldest import FIRST, Candidate
 from ._result import CleanupResult
 from ._rules import Rules
 from ._sizes import describe_size
 from ._survey import Survey
+from ._table import Table
 from ._trash import Place, Trash
 from ._walk import Folder, Walk, open_root
 
