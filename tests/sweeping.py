@@ -48,6 +48,30 @@ def moment():
     return now
 
 
+class Clock:
+    monotonic = time.monotonic
+
+    def __init__(self, now):
+        self.time = lambda: now
+
+
+class Notes:
+    """A cleanup's memory, which counts its writes."""
+
+    task = ""
+
+    def __init__(self):
+        self.texts, self.writes = {}, 0
+
+    def recall(self, name):
+        return self.texts.get(name)
+
+    def remember(self, name, text):
+        self.writes += 1
+        self.texts = {key: value for key, value in (self.texts | {name: text}).items() if value}
+        return True
+
+
 def set_clock(monkeypatch, now):
     monkeypatch.setattr("time.time", lambda: now)
 

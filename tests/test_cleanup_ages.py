@@ -1,13 +1,17 @@
 """When a file's age begins, and what a sweep does with progress that other rules saved."""
 
 import os
+import shutil
 import time
+from contextlib import closing
 
 import pytest
 from support import python
 from sweeping import (
     DAY,
     NEVER,
+    Clock,
+    Notes,
     by_date,
     deploy,
     files,
@@ -21,6 +25,7 @@ from sweeping import (
 from piggycron import Scheduler, current_run
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
+from piggycron.tasks._sweep import Sweep
 from piggycron.testing import sandbox
 
 
@@ -35,13 +40,6 @@ def sweep(uploads, tmp_path, monkeypatch):
             return run_once(tmp_path / "store", delete_old_files(uploads, older_than="1 day"))
 
     return sweep
-
-
-class Clock:
-    monotonic = time.monotonic
-
-    def __init__(self, now):
-        self.time = lambda: now
 
 
 @pytest.mark.parametrize("has_run", [True, False])
@@ -171,14 +169,37 @@ def test_a_cleanup_that_is_called_directly_remembers_between_its_calls(
     assert files(uploads) == ["album/photo", "album/thumbnail", "busy/new"]
 
 
-def test_past_the_limit_the_busiest_folders_are_remembered(uploads, sweep, monkeypatch):
-    monkeypatch.setattr("piggycron.tasks._arrivals._MOST_FOLDERS", 2)
-    plant(uploads, *(f"quiet{n}/old" for n in range(9)), "busy/day/old")
+def test_every_folder_is_remembered_however_many(uploads, sweep):
+    folders = [str(number) for number in range(21_000)]
+    plant(uploads, *(f"{folder}/old" for folder in folders))
     sweep()
     between = moment()
-    plant(uploads, "busy/new", "new")
-    sweep(between)
-    assert files(uploads) == ["busy/new", "new"]
+    plant(uploads, "new", *(f"{folder}/new" for folder in folders))
+    assert sweep(between).detail.startswith("deleted 21,000 files")
+
+
+def test_sweeps_that_always_stop_forget_just_the_folders_that_have_gone(uploads, monkeypatch):
+    def sweep_with_a_stop():
+        with closing(Sweep(cleanup._rules, memory, None)) as first:
+            state = [first.advance(0) for _ in range(12)][-1]
+        with closing(Sweep(cleanup._rules, memory, None)) as second:
+            second.adopt(state)
+            second.advance(60)
+        return sum(map(len, memory.texts.values()))
+
+    plant(uploads, *(f"{name}/deep/old" for name in range(31)))
+    memory, cleanup = Notes(), delete_old_files(uploads, older_than="1 day")
+    full = sweep_with_a_stop()
+    for number in range(15):
+        shutil.rmtree(uploads / str(number))
+    assert sweep_with_a_stop() == full
+    between = moment()
+    sizes = [sweep_with_a_stop() for _ in range(20)]
+    assert sizes[-1] == min(sizes) == pytest.approx(full * 33 / 63, abs=4)
+    plant(uploads, "new", *(f"{name}/new" for name in range(15, 31)))
+    set_clock(monkeypatch, between + DAY)
+    *_, result = cleanup.legs(memory=memory)
+    assert result.deleted == 16
 
 
 def test_the_folders_are_remembered_in_every_kind_of_store(uploads, store, monkeypatch):

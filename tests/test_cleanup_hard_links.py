@@ -1,14 +1,20 @@
 """Files that have several names."""
 
+import json
 import os
 import random
+import signal
+import time
 import tracemalloc
 from types import SimpleNamespace
 
 import pytest
+from support import python
 from sweeping import (
     DAY,
     NEVER,
+    Clock,
+    Notes,
     by_date,
     deploy,
     files,
@@ -109,6 +115,133 @@ def test_no_stop_comes_between_two_names(twins, tmp_path, monkeypatch):
     assert files(twins) == ["m", "n"]
 
 
+SITE = """
+    import json, os, signal, sys, time, types
+    from piggycron import Scheduler
+    from piggycron.tasks import _sweep, delete_old_files
+
+    uploads, store, rules, now, takes = json.loads(sys.argv[1])
+    _sweep.time = types.SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
+
+    def dying(take):
+        def call(*names, **folders):
+            global takes
+            take(*names, **folders)
+            if folders and not (takes := takes - 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+        return call
+
+    os.unlink, os.rename = dying(os.unlink), dying(os.rename)
+    cleanup = delete_old_files(uploads, **rules)
+    if store:
+        scheduler = Scheduler(store)
+        scheduler.add(cleanup, name="cleanup").schedule(key="once")
+        scheduler.run_due()
+    else:
+        cleanup()
+"""
+
+
+@pytest.mark.parametrize("takes", [1, 2])
+@pytest.mark.parametrize("caller", ["task", "call"])
+@pytest.mark.parametrize("has_trash", [False, True])
+@pytest.mark.parametrize("rule", ["age", "size"])
+def test_a_kill_between_two_names_restarts_no_age(
+    uploads, tmp_path, monkeypatch, rule, has_trash, caller, takes
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    plant(uploads, "a")
+    link(uploads, "a", "b", "c", "../backup")
+    now = moment() + DAY
+    plant(uploads, "newer")
+    rules = {"older_than": "1 day"} if rule == "age" else {"older_than": NEVER, "max_size": "10 B"}
+    rules["trash"] = str(tmp_path / "trash") if has_trash else None
+    site = [str(uploads), str(tmp_path / "store") if caller == "task" else None, rules, now]
+    assert python(SITE, json.dumps([*site, takes])).returncode == -signal.SIGKILL
+    assert len(files(uploads)) == 4 - takes
+    assert python(SITE, json.dumps([*site, 0])).returncode == 0
+    assert files(uploads) == ["newer"]
+
+
+@pytest.fixture
+def pausing(uploads, tmp_path, monkeypatch):
+    """Gives a function that runs a cleanup until one more name has gone. All are long expired."""
+    stop_after_each_file(monkeypatch)
+
+    def pausing(**rules):
+        monkeypatch.setattr("piggycron.tasks._sweep.time", Clock(moment() + DAY))
+        cleanup = delete_old_files(
+            uploads, older_than="1d", keep=lambda _: task.pause() and 0, **rules
+        )
+        scheduler, task = deploy(tmp_path / "store", cleanup)
+        task.schedule()
+
+        def go_on():
+            task.resume()
+            return scheduler.run_due()[-1]
+
+        return go_on
+
+    return pausing
+
+
+@pytest.mark.parametrize("has_trash", [False, True])
+def test_a_stop_between_two_names_restarts_no_age(uploads, tmp_path, pausing, has_trash):
+    plant(uploads, "a", "m")
+    link(uploads, "a", "b", "sub/c", "../backup")
+    link(uploads, "m", "sub/n")
+    go_on = pausing(trash=tmp_path / "trash" if has_trash else None)
+    runs = [go_on() for _ in range(6)]
+    assert files(uploads) == []
+    assert runs[-1].outcome == "ok"
+    assert "5 files (20 bytes)" in runs[-1].detail
+
+
+def test_a_name_that_is_linked_during_a_stop_is_new(uploads, pausing):
+    plant(uploads, "a")
+    link(uploads, "a", "b")
+    go_on = pausing()
+    go_on()
+    [left] = files(uploads)
+    link(uploads, left, "new")
+    assert go_on().outcome == "ok"
+    assert files(uploads) == [left, "new"]
+
+
+def test_a_name_that_is_put_back_during_a_stop_is_new(uploads, tmp_path, pausing, monkeypatch):
+    plant(uploads, "a")
+    link(uploads, "a", "b")
+    go_on = pausing(trash=tmp_path / "trash")
+    monkeypatch.setattr("piggycron.tasks._stamps.time", Clock(time.time() - 60))
+    go_on()
+    [trashed] = (tmp_path / "trash").glob("*/[ab]")
+    trashed.rename(uploads / trashed.name)
+    assert go_on().outcome == "ok"
+    assert files(uploads) == ["a", "b"]
+
+
+def test_a_stop_between_two_names_keeps_neither_in_the_trash(twins, tmp_path, monkeypatch):
+    cleanup = by_date(twins, trash=tmp_path / "trash", trash_for="1 day")
+    scheduler, task = deploy(tmp_path / "store", cleanup)
+    run_with_stops(scheduler, task, monkeypatch, lambda: 99)
+    stop_after_each_file(monkeypatch)
+    monkeypatch.setattr("piggycron.tasks._sweep.time", Clock(moment() + DAY))
+    run_with_stops(scheduler, task, monkeypatch, lambda: 3)
+    assert len(task.history()) > 3
+    assert files(tmp_path / "trash") == []
+
+
+def test_many_linked_files_share_a_write_and_leave_nothing_remembered(uploads):
+    plant(uploads, *map(str, range(300)))
+    for name in os.listdir(uploads):
+        link(uploads, name, f"../backup/{name}")
+    memory = Notes()
+    *_, result = by_date(uploads).legs(memory=memory)
+    assert result.deleted == 300
+    assert 3 <= memory.writes <= 6
+    assert memory.texts == {}
+
+
 @pytest.mark.parametrize(("max_size", "left"), [("20 B", ["a", "album/z", "n"]), ("10 B", ["n"])])
 def test_a_file_is_as_new_as_its_name_that_was_moved_in_last(uploads, tmp_path, max_size, left):
     plant(uploads, "a")
@@ -162,11 +295,11 @@ def test_inodes_of_any_length_are_told_apart_in_little_memory():
     count, table = 50_000, Table("I")
     tracemalloc.start()
     for inode in range(count):
-        table[inode << 70 | 1] += 1
+        table.put(inode << 70 | 1, inode)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 30 * count
-    assert all(table[inode << 70 | 1] == 1 for inode in range(count))
+    assert all(table.get(inode << 70 | 1) == (inode,) for inode in range(count))
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -1,7 +1,10 @@
 """Files that have several paths."""
 
 import os
+import random
+import re
 import runpy
+from itertools import permutations
 
 import pytest
 from sweeping import NEVER, by_date, files, plant, run_once
@@ -44,7 +47,7 @@ def test_keep_is_asked_under_a_path_that_is_resolved_in_part(real, link, tmp_pat
 def test_keep_is_asked_under_a_link_in_the_home_folder(real, tmp_path):
     (tmp_path / "home/data").symlink_to(tmp_path / "data")
     result = by_date(real, keep=lambda path: path == tmp_path / "home/data/shared/used")()
-    assert f"keep= kept files by their paths under '{tmp_path}/home/data/shared'" in str(result)
+    assert f"other paths to them, such as '{tmp_path}/home/data/shared/used'" in str(result)
     assert files(real) == ["used"]
 
 
@@ -90,7 +93,7 @@ def test_a_keep_that_contradicts_itself_loses_no_file_and_fails_the_run(
     assert run.outcome == "failed"
     assert "call path.resolve() and compare with resolved paths" in run.summary
     result = by_date(link, keep=keep[form], dry_run=True, **rules)()
-    assert f"no under '{link}' and yes under '{real}'" in str(result)
+    assert re.search(rf"no to '{link}/(tmp/\w+)' and yes to '{real}/\1'", str(result))
 
     def mended(path):
         path = path.resolve()
@@ -107,6 +110,76 @@ def test_a_file_stays_if_keep_fails_under_another_path(real, link):
 
     assert by_date(link, keep=keep)().errors == 2
     assert files(real) == ["tmp/orphan", "used"]
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"older_than": NEVER, "max_size": "10 B"}], ids=["age", "size"]
+)
+@pytest.mark.parametrize(
+    "known",
+    ["current/deep/page", "latest", ".links/site/deep/page", "all/site/deep/page", "top/latest"],
+)
+@pytest.mark.parametrize("top", ["data/shared", "home/www/uploads"])
+def test_keep_is_asked_through_the_links_in_the_folder(real, link, tmp_path, top, known, rules):
+    plant(real, "v2/deep/page", "v2/deep/other", "used", "tmp/orphan")
+    (real / ".links").mkdir()
+    links = {"current": "v2", "latest": "current/deep/page", ".links/site": "../v2"}
+    for name, target in (links | {"all": ".links", "top": "."}).items():
+        (real / name).symlink_to(target)
+    assert by_date(link, keep={tmp_path / top / known}.__contains__, **rules)().errors == 0
+    assert files(real) == ["latest", "v2/deep/page"]
+
+
+@pytest.mark.parametrize(("target", "known"), [("tmp", "near/orphan"), ("tmp/orphan", "near")])
+def test_keep_is_asked_through_a_link_from_the_home_folder_to_a_part(real, tmp_path, target, known):
+    (tmp_path / "home/near").symlink_to(real / target)
+    by_date(real, keep={tmp_path / "home" / known}.__contains__)()
+    assert files(real) == ["tmp/orphan"]
+
+
+@pytest.mark.parametrize("rule", ["keep", "exclude"])
+def test_a_link_in_a_subfolder_counts_for_a_sweep_of_the_top_alone(real, rule):
+    (real / "tmp/me").symlink_to("../used")
+    rules = {"keep": {real / "tmp/me"}.__contains__} if rule == "keep" else {"exclude": "tmp"}
+    assert by_date(real, recursive=False, **rules)().deleted == 0
+
+
+def test_keep_hears_of_no_link_whose_file_is_not_about_to_go(real):
+    (real / "young").touch()
+    for name in ("young", "used", "nothing"):
+        (real / f"to-{name}").symlink_to(name)
+    by_date(real, keep=(asked := []).append)()
+    assert sorted(asked) == [real / "tmp/orphan", real / "to-used", real / "used"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_file_stays_whichever_links_its_known_path_takes(uploads, seed):
+    rng, folders = random.Random(seed), ["a", "a/b", "c", "c/d", "e"]
+    plant(uploads, *(f"{folder}/file" for folder in folders))
+    for number in range(10):
+        (uploads / rng.choice(["", *folders]) / str(number)).symlink_to(
+            uploads / rng.choice(folders)
+        )
+    path, passed = uploads, set()
+    while steps := [
+        step for step in sorted(path.iterdir()) if step.is_dir() and step.resolve() not in passed
+    ]:
+        passed.add((path := rng.choice(steps)).resolve())
+    by_date(uploads, keep={path / "file"}.__contains__)()
+    assert files(uploads) == [str((path / "file").resolve().relative_to(uploads))]
+
+
+@pytest.mark.parametrize("rules", [{"keep": lambda path: False}, {"exclude": "*.pdf"}])
+def test_a_file_with_too_many_paths_stays_with_an_error(uploads, monkeypatch, rules):
+    monkeypatch.setattr("piggycron.tasks._aliases._MOST_PATHS", 100)
+    plant(uploads, "other", *(f"{name}/.hidden" for name in "abcdef"), "a/file")
+    for folder, target in permutations("abcdef", 2):
+        (uploads / folder / target).symlink_to(uploads / target)
+    assert "'a/file': kept, since symlinks give it over 100 paths" in str(
+        by_date(uploads, **rules)()
+    )
+    assert (uploads / "a/file").exists()
+    assert not (uploads / "other").exists()
 
 
 def test_with_no_link_keep_is_asked_once_for_each_file(real):

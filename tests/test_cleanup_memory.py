@@ -1,13 +1,15 @@
-"""What `piggycron cleanup` and a call outside a task remember of each subfolder."""
+"""How a cleanup remembers, above all in `piggycron cleanup` and a call outside a task."""
 
 import errno
 import os
+import random
 
 import pytest
 from support import python
-from sweeping import DAY, files, moment, plant, set_clock
+from sweeping import DAY, Notes, files, moment, plant, set_clock
 
 from piggycron.tasks import delete_old_files
+from piggycron.tasks._saved_table import SavedTable
 
 COMMAND = """
     import runpy, sys, time
@@ -149,3 +151,30 @@ def test_a_sites_tests_leave_nothing_in_the_home_folder(uploads, tmp_path, runne
     code = f"import runpy; runpy.run_module({runner!r}, run_name='__main__')"
     assert python(code, cwd=tmp_path).returncode == 0
     assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_saved_row_outlasts_kills_and_full_disks_between_any_two_pages(monkeypatch, seed):
+    class Unreliable(Notes):
+        def remember(self, name, text):
+            if (luck := rng.random()) < 0.04:
+                raise SystemExit
+            return luck > 0.1 and super().remember(name, text)
+
+    monkeypatch.setattr("piggycron.tasks._saved_table._ROWS_IN_PAGE", 4)
+    rng, memory, saved, noted = random.Random(seed), Unreliable(), {}, {}
+    table = SavedTable("I", memory, "rows")
+    for value in range(300):
+        try:
+            table.note(key := rng.randrange(25), value)
+            noted[key] = value
+            if (choice := rng.random()) < 0.1:
+                table.save_only(table.drain())
+            elif choice < 0.5:
+                table.save()
+            saved = saved if table.has_news else dict(noted)
+        except SystemExit:
+            table = SavedTable("I", memory, "rows")
+            noted = {key: row[0] for key in range(25) if (row := table.get(key))}
+            assert all(noted[key] >= least for key, least in saved.items())
+    assert saved

@@ -1,69 +1,88 @@
-"""What `exclude` protects by way of a symlink: with `current -> v2`, "current" covers v2."""
+"""The other paths that symlinks in the folder give a file: with `current -> v2`, v2/a has two."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
 
-from ._globs import Matcher
 from ._rules import Rules
 from ._table import Table
 from ._walk import Walk
 
 Names = tuple[str, ...]
 
+_MOST_PATHS = 100_000
+
+
+class TooManyPathsError(Exception):
+    pass
+
 
 class Aliases:
-    """Takes a walk of its own, since a link may be listed long after its target."""
+    """Takes a walk of its own when first asked, since a link may be listed after its target."""
 
-    def __init__(self, rules: Rules, excluded: Matcher) -> None:
-        self._excluded = excluded
-        self._top = os.path.join(os.path.realpath(rules.root), "")
-        self._targets = Table[int]("B")
-        """By hash, the paths that excluded links lead to. There may be a link for each file."""
-        self._folder_links: dict[Names, set[Names]] = {}
-        """The other links to each folder, through which a glob may match a part of it."""
-        # A link to a folder may exclude links in there that the walk has passed.
-        while sum(map(self._add, _links(rules))):
-            pass
+    def __init__(self, rules: Rules, on_walked: Callable[[], object]) -> None:
+        self._rules, self._on_walked = rules, on_walked
+        self._links = bytearray(b"\0")
+        """Each with the place of the one before it that has its target. Each file may have one."""
 
-    def _add(self, link: Names) -> bool:
-        """Whether that is news about a folder."""
-        path = os.path.join(self._top, *link)
-        is_excluded = self._matches(link) or self.protect(link)
-        is_folder = os.path.isdir(path)
-        if not (is_excluded or is_folder):
-            return False
-        if not (target := os.path.realpath(path)).startswith(self._top):
-            return False
-        names = tuple(target.removeprefix(self._top).split(os.sep))
-        if is_excluded:
-            is_new, self._targets[hash(names)] = not self._targets[hash(names)], 1
-            return is_new and is_folder
-        links = self._folder_links.setdefault(names, set())
-        is_new = link not in links
-        links.add(link)
-        return is_new
+    def of(self, names: Names) -> Iterator[Names]:
+        for count, path in enumerate(self._paths(names, ()) if self._last_links else ()):
+            if count == _MOST_PATHS:
+                raise TooManyPathsError(f"kept, since symlinks give it over {count:,} paths")
+            yield path
 
-    def protect(self, names: Names) -> bool:
-        if not (self._targets or self._folder_links):
+    def are_excluded(self, names: Names) -> bool | str:
+        """Whether `exclude` matches any of them, or else why that cannot be told."""
+        if (excluded := self._rules.excluded) is None:
             return False
-        paths: list[Names] = []
+        try:
+            paths = self.of(names)
+            return any(excluded(path[:at], path[at]) for path in paths for at in range(len(path)))
+        except TooManyPathsError as error:
+            return str(error)
+
+    def links_to(self, target: Names) -> Iterator[Names]:
+        [at] = self._last_links.get(hash(target)) or [0]
+        while at:
+            entry = self._links[at : self._links.index(0, at)].decode(errors="surrogatepass")
+            before, *link = entry.split("/")
+            yield tuple(link)
+            at = int(before)
+
+    def _paths(self, names: Names, passed: tuple[Names, ...]) -> Iterator[Names]:
+        """Links may form a circle, so no path takes two that have one target."""
         for depth in range(1, len(names) + 1):
-            if self._targets[hash(names[:depth])]:
-                return True
-            paths += [link + names[depth:] for link in self._folder_links.get(names[:depth], ())]
-        return any(map(self._matches, paths))
+            if (target := names[:depth]) not in passed:
+                for link in self.links_to(target):
+                    yield link + names[depth:]
+                    for above in self._paths(link[:-1], (*passed, target)):
+                        yield above + link[-1:] + names[depth:]
 
-    def _matches(self, path: Names) -> bool:
-        return any(self._excluded(path[:at], path[at]) for at in range(len(path)))
+    @cached_property
+    def _last_links(self) -> Table:
+        """By the hash of a target, the place of the last link to it."""
+        last_links, top = Table("Q"), os.path.realpath(self._rules.root)
+        for link in _all_links(self._rules):
+            if (target := names_below(top, os.path.join(top, *link))) is not None:
+                [before] = last_links.get(hash(target)) or [0]
+                last_links.put(hash(target), len(self._links))
+                self._links += f"{before}/{'/'.join(link)}\0".encode(errors="surrogatepass")
+        self._on_walked()
+        return last_links
 
 
-def _links(rules: Rules) -> Iterator[Names]:
+def names_below(top: str, link: str | os.PathLike[str]) -> Names | None:
+    """Where a link leads, if that is the resolved folder `top` or lies in it."""
+    target, top = os.path.join(os.path.realpath(link), ""), os.path.join(top, "")
+    return tuple(target.removeprefix(top).split(os.sep)[:-1]) if target.startswith(top) else None
+
+
+def _all_links(rules: Rules) -> Iterator[Names]:
     # A walk for a size goes into protected folders too.
-    rules = rules._replace(max_size=0 if rules.recursive else None)
-    with closing(Walk(rules, None, lambda path, cause: None)) as walk:
+    with closing(Walk(rules._replace(max_size=0), None, lambda path, cause: None)) as walk:
         for folder in walk:
             folder.files.clear()
             while folder.links:

@@ -6,19 +6,21 @@ chmod overwrites those stamps, so a cleanup remembers what they said when it fir
 
 from __future__ import annotations
 
-import binascii
 import os
-import struct
 import zlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
+
+from ._saved_table import SavedTable
+from ._table import Row
 
 if TYPE_CHECKING:
     from ._memory import Memory
 
-_MOST_FOLDERS = 20_000
-_HEAD = struct.Struct(">d")
-# The first two fields rank it: whether it has subfolders, and its ctime.
-_ENTRY = struct.Struct(">?IQHdd")
+_SWEEP = 0
+"""The key of the row that holds when the last sweep began."""
+_MOST_MISSES = 8
+"""A sweep with stops may pass a folder by, so only so many of them show that it has gone."""
 _SAME_MOMENT = 0.02
 _MOST_EARLY_SAVES = 32
 
@@ -33,34 +35,26 @@ class Arrival(NamedTuple):
 class Arrivals:
     def __init__(self, memory: Memory, root: os.stat_result, exclude: object) -> None:
         # By inode, since the path to one uploads folder may change with each release.
-        self._memory, self._name = memory, f"folders of {root.st_ino}"
+        self._folders = SavedTable("ddHB", memory, f"folders of {root.st_ino}")
+        """The arrival, the scope, and the sweeps that have ended since the folder was seen."""
         # Cleanups that share a task and a folder must not forget what only the other one walks.
         self._scope = zlib.crc32(ascii(exclude).encode()) & 0xFFFF
-        self._swept_at = 0.0
-        self._known: dict[int, bytes] = {}
-        self._seen: dict[int, bytes] = {}
-        self._has_news = False
+        self._swept_at, *_ = self._folders.get(_SWEEP) or [0.0]
         self._early_saves = 0
-        if text := memory.recall(self._name):
-            data = binascii.a2b_base64(text)
-            [self._swept_at] = _HEAD.unpack_from(data)
-            for start in range(_HEAD.size, len(data), _ENTRY.size):
-                entry = data[start : start + _ENTRY.size]
-                self._known[_ENTRY.unpack(entry)[2]] = entry
 
     def of(self, path: str, folder: os.stat_result, parent: os.stat_result) -> Arrival:
-        key = (zlib.crc32(path.encode(errors="surrogatepass")) << 32 ^ folder.st_ino) % 2**64
-        if entry := self._seen.get(key) or self._known.get(key):
-            arrival = Arrival(*_ENTRY.unpack(entry)[4:])
-            if (moved_at := _moved_at(folder, parent)) > arrival.latest:
-                arrival, self._has_news = Arrival(moved_at, moved_at), True
+        key = zlib.crc32(path.encode(errors="surrogatepass")) << 32 ^ folder.st_ino
+        if row := self._folders.get(key):
+            earliest, latest, _, misses = row
+            if is_news := (moved_at := _moved_at(folder, parent)) > latest:
+                earliest = latest = moved_at
+            is_news |= misses >= _MOST_MISSES // 2
         else:
-            arrival, self._has_news = self._estimate(folder, parent), True
-        rank = folder.st_nlink > 2, int(folder.st_ctime) % 2**32
-        self._seen[key] = _ENTRY.pack(*rank, key, self._scope, *arrival)
-        if len(self._seen) > 2 * _MOST_FOLDERS:
-            self._seen = _foremost(self._seen)
-        return arrival
+            (earliest, latest), is_news = self._estimate(folder, parent), True
+        if is_news:  # another run will not have seen it itself
+            self._folders.note(key, earliest, latest, self._scope, 1)
+        self._folders.put(key, earliest, latest, self._scope, 0)
+        return Arrival(earliest, latest)
 
     def _estimate(self, folder: os.stat_result, parent: os.stat_result) -> Arrival:
         # Not the parent's mtime, which rsync and cp -a set back.
@@ -71,26 +65,27 @@ class Arrivals:
         return Arrival(self._swept_at if latest > self._swept_at else 0.0, latest)
 
     def end_sweep(self, began: float, *, saw_all: bool) -> None:
-        if saw_all:
-            entries = self._known.items()
-            self._known = {k: e for k, e in entries if _ENTRY.unpack(e)[3] != self._scope}
-        self._swept_at, self._has_news = began, True
+        self._swept_at = began
+        self._folders.put(_SWEEP, began, began, self._scope, 0)
+        self._folders.save_only(self._still_there(1 if saw_all else _MOST_MISSES))
+
+    def _still_there(self, most_misses: int) -> Iterator[tuple[int, Row]]:
+        for key, (*arrival, scope, misses) in self._folders.drain():
+            is_ours = scope == self._scope
+            if not is_ours or misses < most_misses:
+                yield key, (*arrival, scope, misses + is_ours)
 
     def save_early(self) -> None:
         """Before a folder is changed, or after a kill the sweep's own stamp would pass for a move.
 
-        Each save writes every folder, so past a few they wait for the end of the leg.
+        Each save is a commit, so past a few they wait for the end of the leg.
         """
-        if self._has_news and self._early_saves < _MOST_EARLY_SAVES:
+        if self._folders.has_news and self._early_saves < _MOST_EARLY_SAVES:
             self._early_saves += 1
             self.save()
 
     def save(self) -> None:
-        if self._has_news:
-            entries = _foremost(self._known | self._seen).values()
-            data = _HEAD.pack(self._swept_at) + b"".join(entries)
-            self._memory.remember(self._name, binascii.b2a_base64(data).decode())
-            self._has_news = False
+        self._folders.save()
 
 
 def _moved_at(folder: os.stat_result, parent: os.stat_result) -> float:
@@ -103,11 +98,3 @@ def _moved_at(folder: os.stat_result, parent: os.stat_result) -> float:
     if apart < min(_SAME_MOMENT, since_written / 2):
         return min(folder.st_ctime, parent.st_mtime)
     return 0.0
-
-
-def _foremost(entries: dict[int, bytes]) -> dict[int, bytes]:
-    """Those most worth remembering. A quiet folder's own ctime is a good enough answer."""
-    if len(entries) <= _MOST_FOLDERS:
-        return entries
-    least = sorted(entries.values())[-_MOST_FOLDERS]
-    return {key: entry for key, entry in entries.items() if entry >= least}

@@ -1,18 +1,18 @@
-"""Disposing: of a chosen file, if `keep` agrees, and of the folder that it leaves empty."""
+"""Disposing: of a chosen file, unless it is wanted, and of the folder that it leaves empty."""
 
 from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from ._aliases import Names
+from ._aliases import Aliases, Names
 from ._disk import Directory, is_gone, is_in_use, is_same_file
-from ._hard_links import Stamps
 from ._result import CleanupResult
 from ._room import is_out_of_room, why_no_room
 from ._rules import Rules
+from ._stamps import Stamps
 from ._trash import Spared, Trash
 from ._walk import Folder
 
@@ -23,29 +23,43 @@ Opener = Callable[[Names], Directory]
 
 class Disposer:
     def __init__(
-        self, rules: Rules, result: CleanupResult, trash: Trash | None, on_file: OnFile | None
+        self,
+        rules: Rules,
+        result: CleanupResult,
+        trash: Trash | None,
+        aliases: Aliases,
+        stamps: Stamps,
+        on_file: OnFile | None,
     ) -> None:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
+        self._aliases, self._stamps = aliases, stamps
         self._keep = None
         if rules.keep is not None:
             from ._keep import Keep
 
-            self._keep = Keep(rules.keep, rules.root, result)
+            self._keep = Keep(rules.keep, rules.root, aliases, result)
+        self._may_spare = rules.keep is not None or rules.excluded is not None
         self._lacked_room = False
-        self.stamps = Stamps(rules)
 
-    def take(self, open_folder: Opener, paths: Sequence[Names], facts: os.stat_result) -> bool:
+    def take(
+        self,
+        open_folder: Opener,
+        paths: Sequence[Names],
+        facts: os.stat_result,
+        upcoming: Iterable[os.stat_result],
+    ) -> bool:
         """Whether these names of one file have gone. All are checked before any is taken."""
-        if self._keep is not None and self._is_kept(paths, facts):
+        if self._may_spare and self._is_spared(paths, facts):
             return False
+        self._stamps.announce(facts, upcoming)
         has_others = len(paths) > 1
-        for path in paths if self._keep is not None or has_others else ():
+        for path in paths if self._may_spare or facts.st_nlink > 1 else ():
             try:
                 if not _is_ready(open_folder(path[:-1]), path[-1], facts, has_others):
                     return False
             except OSError as error:
                 return self._give_up(path, facts, error)
-        size = 0 if self.stamps.has(facts) else facts.st_size
+        size = self._stamps.count(facts)
         for path in paths:
             try:
                 is_taken = self._remove(open_folder(path[:-1]), path, facts, size)
@@ -54,10 +68,12 @@ class Disposer:
             if is_taken and self._on_file is not None:
                 self._on_file("/".join(path), False)
             size = 0
+        self._stamps.note_taken(facts)
         return True
 
-    def would_keep(self, path: Names) -> bool:
-        return self._keep is not None and bool(self._keep.ask(path))
+    def spares(self, path: Names) -> bool | str:
+        """Whether `keep` or an excluded link wants the file, or else why that cannot be told."""
+        return self._aliases.are_excluded(path) or (self._keep is not None and self._keep.ask(path))
 
     def empty_trash(self, now: float) -> Iterator[None]:
         """Yields after each file."""
@@ -84,6 +100,8 @@ class Disposer:
             )
 
     def remove_folder(self, folder: Folder, parent: Folder) -> None:
+        if self._aliases.are_excluded(folder.names):
+            return
         try:
             if not self._result.dry_run:
                 parent.directory.rmdir(folder.names[-1])
@@ -101,11 +119,10 @@ class Disposer:
         else:
             self._result.add_error(path, error.strerror)
 
-    def _is_kept(self, paths: Sequence[Names], facts: os.stat_result) -> bool:
-        assert self._keep is not None
+    def _is_spared(self, paths: Sequence[Names], facts: os.stat_result) -> bool:
         doubts = {}
         for path in paths:
-            if (answer := self._keep.ask(path)) is True:
+            if (answer := self.spares(path)) is True:
                 return True
             if answer:
                 doubts["/".join(path)] = answer
@@ -143,7 +160,7 @@ class Disposer:
 
 
 def _is_ready(directory: Directory, name: str, facts: os.stat_result, has_others: bool) -> bool:
-    """A new upload may have taken the name while `keep` was asked."""
+    """A new upload may have taken the name while the sweep was making up its mind."""
     if has_others and not directory.is_writable():
         raise OSError(errno.EACCES, "its folder cannot be written")
     with suppress(FileNotFoundError):

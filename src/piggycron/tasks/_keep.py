@@ -2,47 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from .._model.spec import check_ran
+from ._aliases import Aliases, Names, TooManyPathsError
 from ._result import CleanupResult
-from ._spellings import other_spellings, strange_spelling
+from ._spellings import spellings, strange_spelling
 
 
 class Keep:
-    def __init__(self, keep: Callable[..., Any], root: str, result: CleanupResult) -> None:
+    def __init__(
+        self, keep: Callable[..., Any], root: str, aliases: Aliases, result: CleanupResult
+    ) -> None:
         self._keep, self._root, self._result = _for_one_sweep(keep), root, result
+        self._aliases = aliases
 
-    @cached_property
-    def _other_roots(self) -> list[Path]:
-        return other_spellings(self._root)
-
-    def ask(self, names: Sequence[str]) -> bool | str:
+    def ask(self, names: Names) -> bool | str:
         """Whether `keep` wants the file, or else why that cannot be told."""
         try:
-            if check_ran(self._keep(Path(self._root, *names))):
+            if check_ran(self._keep(path := Path(self._root, *names))):
                 return True
-            root = next((root for root in self._other_roots if self._knows(root, names)), None)
-            if root is None:
+            if (other := next(filter(self._knows, self._other_paths(names)), None)) is None:
                 return False
             # A keep of "all that is not under X" says yes to every path that it does not know.
-            if self._knows(strange_spelling(self._root), names):
+            if self._knows(strange_spelling(self._root).joinpath(*names)):
                 return (
                     "kept; have keep= call path.resolve() and compare with resolved paths. It "
-                    f"says no under {self._root!r} and yes under {str(root)!r}, the same folder"
+                    f"says no to {str(path)!r} and yes to {str(other)!r}, the same file"
                 )
+        except TooManyPathsError as error:
+            return str(error)
         except Exception as error:
             return f"kept, since keep= raised {error!r:.100}"
-        self._result.kept_under = str(root)
+        self._result.kept_as = str(other)
         return True
 
-    def _knows(self, root: Path, names: Sequence[str]) -> bool:
+    @cached_property
+    def _spellings(self) -> dict[Names, list[Path]]:
+        found = spellings(self._root)
+        found[()] += [top.joinpath(*way) for way in self._aliases.links_to(()) for top in found[()]]
+        return found
+
+    def _other_paths(self, names: Names) -> Iterator[Path]:
+        paths = (
+            (start, inside[depth:])
+            for inside in chain([names], self._aliases.of(names))
+            for depth in range(len(inside) + 1)
+            for start in self._spellings.get(inside[:depth], ())
+        )
+        next(paths)  # as it was given
+        return (start.joinpath(*rest) for start, rest in paths)
+
+    def _knows(self, path: Path) -> bool:
         with suppress(ValueError, LookupError):  # as from relative_to(), or a dict of paths
-            return bool(check_ran(self._keep(root.joinpath(*names))))
+            return bool(check_ran(self._keep(path)))
         return False
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 Candidate = tuple[float, str, int]
@@ -48,6 +49,8 @@ class Oldest:
         self._dates: list[float] = []
         self._paths: list[str] = []
         self._sizes: list[int] = []
+        self.upcoming: deque[Candidate] = deque()
+        """The next that iterating will give, as far as they are sorted."""
 
     def add(self, dates: Sequence[float], paths: Sequence[str], sizes: Sequence[int]) -> None:
         self._dates += dates
@@ -65,7 +68,10 @@ class Oldest:
         while after < self.last:
             at, length = at + length, min(2 * length, _LONGEST_SLICE)
             last = samples[at] if at < len(samples) else self.last
-            yield from sorted(row for block in self._blocks for row in block.between(after, last))
+            rows = (row for block in self._blocks for row in block.between(after, last))
+            self.upcoming = deque(sorted(rows))
+            while self.upcoming:
+                yield self.upcoming.popleft()
             after = last
 
     def _samples(self) -> list[Candidate]:

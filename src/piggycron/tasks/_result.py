@@ -45,8 +45,8 @@ class CleanupResult(SimpleNamespace):
     """Those of `arrived_lately` whose folder may only have been busy."""
     not_remembered: str = ""
     """Why the next sweep will be in the same doubt."""
-    kept_under: str = ""
-    """Another path to the folder, under which alone `keep` wanted a file."""
+    kept_as: str = ""
+    """The path of a file that `keep` did not want under the path that it was given first."""
     is_final: bool = False
 
     def __init__(self, **values: Any) -> None:
@@ -101,8 +101,8 @@ class CleanupResult(SimpleNamespace):
             )
         if self.in_use:
             remarks.append(f"left {count(self.in_use, 'file')} in use for later")
-        if self.kept_under:
-            remarks.append(f"keep= kept files by their paths under {self.kept_under!r}")
+        if self.kept_as:
+            remarks.append(f"keep= kept files by other paths to them, such as {self.kept_as!r}")
         if certain := self.arrived_lately - self.in_doubt:
             remarks.append(
                 f"kept {count(certain, 'file')} that arrived lately with an old "

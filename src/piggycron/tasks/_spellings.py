@@ -1,4 +1,4 @@
-"""The paths that lead to one folder through links."""
+"""The paths that lead to a folder, or into it, through links outside it."""
 
 from __future__ import annotations
 
@@ -7,20 +7,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ._aliases import Names, names_below
 from ._disk import home_folders
 from ._places import code_folders
 
 
-def other_spellings(root: str) -> list[Path]:
-    """Nothing lists the links to a folder, so this looks where a site's paths start from."""
+def spellings(root: str) -> dict[Names, list[Path]]:
+    """Those of the folder itself, under no names, and those of what it holds.
+
+    Nothing lists the links to a folder, so this looks where a site's paths start from.
+    """
     given, real = Path(root), Path(os.path.realpath(root))
     # With only some of its links resolved, as in Path(__file__).resolve().parent / "uploads".
-    found = [Path(os.path.realpath(above), given.relative_to(above)) for above in given.parents]
+    in_part = [Path(os.path.realpath(above), given.relative_to(above)) for above in given.parents]
+    found: dict[Names, list[Path]] = {(): [given, real, *in_part]}
     starts = [*home_folders(), *sorted(code_folders(root)), str(given.parent)]
     for link in _links_near([Path(start) for start in starts if os.path.isabs(start)]):
-        with suppress(ValueError):
-            found.append(link / real.relative_to(os.path.realpath(link)))
-    return [path for path in dict.fromkeys([real, *found]) if path != given]
+        if target := names_below(str(real), link):
+            found.setdefault(target, []).append(link)
+        elif real.is_relative_to(above := os.path.realpath(link)):
+            found[()].append(link / real.relative_to(above))
+    return {target: list(dict.fromkeys(paths)) for target, paths in found.items()}
 
 
 def strange_spelling(root: str) -> Path:

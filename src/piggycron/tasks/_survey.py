@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from itertools import compress
 
-from ._hard_links import Links, Stamps, tag
+from ._hard_links import Links, tag
 from ._oldest import LAST, Candidate, Oldest
 from ._rules import Rules
+from ._stamps import Stamps
 from ._walk import Folder
 
 

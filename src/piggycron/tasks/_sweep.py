@@ -7,8 +7,9 @@ import os
 import stat
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import StrEnum
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from .._model.durations import describe_duration
@@ -21,6 +22,7 @@ from ._oldest import FIRST, Candidate
 from ._result import CleanupResult
 from ._rules import Rules
 from ._sizes import describe_size
+from ._stamps import LOOK_AHEAD, Stamps
 from ._survey import Survey
 from ._table import Table
 from ._trash import Place, Trash
@@ -47,20 +49,20 @@ class Sweep:
         self.result = CleanupResult(dry_run=rules.dry_run, max_size=rules.max_size)
         self._trash = self._arrivals = None
         if rules.trash is not None:
-            self._trash = Trash(rules.trash, rules, memory.task)
+            self._trash = Trash(rules.trash, rules, memory)
             self.result.trash_for = describe_duration(rules.trash_for)
         with closing(open_root(rules.root)) as root:
             facts = root.stat()
         if rules.by_arrival and rules.recursive:
             self._arrivals = Arrivals(memory, facts, rules.exclude)
-        self._disposer = Disposer(rules, self.result, self._trash, on_file)
-        self._stamps = self._disposer.stamps
-        self._stuck = Table[int]("B")
+        self._stamps = Stamps(rules, memory, f"stamps of {facts.st_ino}")
+        aliases = Aliases(rules, on_walked=self._renew_deadline)
+        self._disposer = Disposer(rules, self.result, self._trash, aliases, self._stamps, on_file)
+        self._stuck = Table()
         """The inodes of expired files with hard links that could not be taken."""
         self._stage = Stage.TRASH
         self._place: list[Any] = []
         self._walk: Walk | None = None
-        self._aliases: Aliases | None = None
         self._survey = Survey(rules, self._now, self._stamps)
         self._after = FIRST
         """The last file that was considered for the sake of the size."""
@@ -120,16 +122,13 @@ class Sweep:
             self._stage = Stage.SIZE
         if self._rules.max_size is not None:
             yield from self._fit(self._rules.max_size, is_measured)
+        self._stamps.end_sweep()
         self._disposer.check_room()
         self.result.is_final = True
 
-    def _is_excluded_by_link(self, names: Names) -> bool:
-        if self._rules.excluded is None:
-            return False
-        if self._aliases is None:
-            self._aliases = Aliases(self._rules, self._rules.excluded)
-            self._deadline = time.monotonic() + self._seconds  # or a short run might do only that
-        return self._aliases.protect(names)
+    def _renew_deadline(self) -> None:
+        """After a walk that takes nothing, or a short run might do only that."""
+        self._deadline = time.monotonic() + self._seconds
 
     # The age rule
 
@@ -145,7 +144,6 @@ class Sweep:
                 yield
         if self._arrivals is not None:
             self._arrivals.end_sweep(self._began, saw_all=not self._place)
-            self._arrivals.save()  # before taking files for size stamps their folders
         self._walk, self._place = None, []
 
     def _expire_files(self, folder: Folder) -> None:
@@ -190,19 +188,25 @@ class Sweep:
             self._survey.add_kept(facts)
 
     def _take_expired(self, folder: Folder, name: str, facts: os.stat_result) -> bool:
-        if self._is_excluded_by_link(names := (*folder.names, name)):
-            return False
         if self._arrivals is not None and not folder.gone:
             self._arrivals.save_early()
         bytes_stuck = self.result.bytes_stuck
-        if self._disposer.take(lambda _: folder.directory, [names], facts):
-            self._stamps.note(facts, is_unlinked=not (self._rules.dry_run or self._trash))
+        paths, upcoming = [(*folder.names, name)], self._expired_in(folder)
+        if self._disposer.take(lambda _: folder.directory, paths, facts, upcoming):
             return True
         if facts.st_nlink > 1 and self.result.bytes_stuck > bytes_stuck:
-            if self._stuck[facts.st_ino]:
+            if facts.st_ino in self._stuck:
                 self.result.bytes_stuck = bytes_stuck
-            self._stuck[facts.st_ino] = 1
+            self._stuck.put(facts.st_ino)
         return False
+
+    def _expired_in(self, folder: Folder) -> Iterator[os.stat_result]:
+        for name in folder.files:
+            with suppress(OSError):
+                if self._is_expired(
+                    folder, self._stamps.date(facts := folder.directory.lstat(name))
+                ):
+                    yield facts
 
     def _is_expired(self, folder: Folder, date: float) -> bool:
         return date < self._cutoff and folder.arrival.latest < self._cutoff
@@ -211,8 +215,7 @@ class Sweep:
         if folder.seen != folder.gone or folder.is_protected:
             return
         # With patterns, a folder that was empty already is none of this sweep's business.
-        is_due = self._is_expired(folder, folder.date) and (folder.gone or not self._rules.wanted)
-        if is_due and not self._is_excluded_by_link(folder.names):
+        if self._is_expired(folder, folder.date) and (folder.gone or not self._rules.wanted):
             self._disposer.remove_folder(folder, parent)
 
     # The size rule
@@ -275,7 +278,8 @@ class Sweep:
             survey.size = self._survey.size
         if not rules.dry_run and self._after == FIRST:  # what the age rule left is in line again
             self.result.bytes_stuck = 0
-        self._survey, self._deadline = survey, time.monotonic() + self._seconds
+        self._survey = survey
+        self._renew_deadline()
 
     def _measure_files(self, folder: Folder, survey: Survey) -> None:
         names, files = [], []
@@ -284,7 +288,7 @@ class Sweep:
                 facts = folder.directory.lstat(name)
             except OSError:  # the age rule has reported it
                 continue
-            if not (self._rules.dry_run and self._is_expired(folder, self._rules.date(facts))):
+            if not (self._rules.dry_run and self._is_expired(folder, self._stamps.date(facts))):
                 names.append(name)
                 files.append(facts)
             elif self._would_stay(folder, (*folder.names, name)):
@@ -293,15 +297,15 @@ class Sweep:
         survey.add(folder, names, files)
 
     def _would_stay(self, folder: Folder, path: Names) -> bool:
-        return folder.is_protected or self._is_protected(path) or self._disposer.would_keep(path)
+        return folder.is_protected or self._is_protected(path) or bool(self._disposer.spares(path))
 
     def _is_protected(self, path: Names) -> bool:
-        return self._rules.protects_file(path[:-1], path[-1]) or self._is_excluded_by_link(path)
+        return self._rules.protects_file(path[:-1], path[-1])
 
     def _take_for_size(self, descent: Descent, file: list[Candidate]) -> int:
         """Takes all of a file's names or none. Returns by how much the folder has shrunk."""
         date, _, size = file[0]
-        paths = [tuple(untag(candidate)[1].split("/")) for candidate in file]
+        paths = list(map(_names_of, file))
         if not size or any(map(self._is_protected, paths)):
             return 0
         if any(path[:-1] in self._survey.doubtful for path in paths):
@@ -322,10 +326,15 @@ class Sweep:
         is_newer = self._stamps.date(facts) > date
         if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
-        if not self._disposer.take(descent.to, found, facts):
+        if not self._disposer.take(descent.to, found, facts, self._next_in_line(descent)):
             return 0
         self.result.taken_for_size += len(found)
         return size
+
+    def _next_in_line(self, descent: Descent) -> Iterator[os.stat_result]:
+        for *folder, name in map(_names_of, islice(self._survey.oldest.upcoming, LOOK_AHEAD)):
+            with suppress(OSError):
+                yield descent.to(folder).lstat(name)
 
     def _why_no_fit(self, max_size: int) -> str:
         size = self._survey.size
@@ -344,3 +353,7 @@ class Sweep:
             f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
             f"{describe_size(size)} left, {' and '.join(causes)}"
         )
+
+
+def _names_of(candidate: Candidate) -> Names:
+    return tuple(untag(candidate)[1].split("/"))

@@ -1,45 +1,55 @@
-"""A mapping of numbers that is small enough to hold one for each of a million files."""
+"""A mapping that is small enough to hold a row of numbers for each of a million files."""
 
 from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from struct import Struct
+from typing import Any
 
-_KEYS = 2**64 - 59  # a prime, so that every bit of ReFS's longer inode numbers counts
+KEYS = 2**64 - 59  # a prime, so that every bit of ReFS's longer inode numbers counts
 _BUCKETS = 1021
 
-Number = TypeVar("Number", int, float)
+Row = Sequence[Any]
 
 
-class Table(Generic[Number]):
-    """Numbers by whole number, 0 unless set, in a fraction of the memory of a dict."""
+class Table:
+    """Rows by whole number, in a fraction of the memory of a dict. With no fields it is a set."""
 
-    def __init__(self, typecode: str) -> None:
-        self._buckets: dict[int, tuple[array[int], array[Number]]]
-        self._buckets = defaultdict(lambda: (array("Q"), array(typecode)))
+    def __init__(self, fields: str = "") -> None:
+        self._row = Struct(f"<{fields}")
+        self._buckets: dict[int, tuple[array[int], bytearray]]
+        self._buckets = defaultdict(lambda: (array("Q"), bytearray()))
 
     def __bool__(self) -> bool:
         return bool(self._buckets)
 
-    def __getitem__(self, key: int) -> Number:
-        key %= _KEYS
-        keys, values = self._buckets.get(key % _BUCKETS, ((), ()))
-        at = bisect_left(keys, key)
-        return values[at] if at < len(keys) and keys[at] == key else 0
+    def __contains__(self, key: int) -> bool:
+        return self.get(key) is not None
 
-    def __setitem__(self, key: int, value: Number) -> None:
-        key %= _KEYS
-        keys, values = self._buckets[key % _BUCKETS]
+    def get(self, key: int) -> Row | None:
+        key %= KEYS
+        keys, rows = self._buckets.get(key % _BUCKETS, ((), b""))
         at = bisect_left(keys, key)
         if at < len(keys) and keys[at] == key:
-            values[at] = value
+            return self._row.unpack_from(rows, at * self._row.size)
+        return None
+
+    def put(self, key: int, *row: Any) -> None:
+        key %= KEYS
+        keys, rows = self._buckets[key % _BUCKETS]
+        at = bisect_left(keys, key)
+        start = at * self._row.size
+        if at < len(keys) and keys[at] == key:
+            self._row.pack_into(rows, start, *row)
         else:
             keys.insert(at, key)
-            values.insert(at, value)
+            rows[start:start] = self._row.pack(*row)
 
-    def change_all(self, change: Callable[[Number], Number]) -> None:
-        for _, values in self._buckets.values():
-            values[:] = array(values.typecode, map(change, values))
+    def drain(self) -> Iterator[tuple[int, Row]]:
+        """Takes each row out, so that putting them back needs no more memory."""
+        for bucket in list(self._buckets):
+            keys, rows = self._buckets.pop(bucket)
+            yield from zip(keys, self._row.iter_unpack(rows), strict=True)

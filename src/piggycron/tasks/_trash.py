@@ -16,12 +16,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count
-from typing import Any, BinaryIO
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ._disk import Descent, Directory, is_gone, is_placeholder
-from ._hard_links import Stamps
 from ._rules import Rules
+from ._stamps import LOOK_AHEAD, Stamps
+
+if TYPE_CHECKING:
+    from ._memory import Memory
 
 _LONGEST_MOVE = 10
 """In seconds. A younger placeholder may belong to a sweep that is still running."""
@@ -48,14 +51,14 @@ class Place:
 
 
 class Trash:
-    def __init__(self, path: str, rules: Rules, task: str) -> None:
+    def __init__(self, path: str, rules: Rules, memory: Memory) -> None:
         self.path = path
-        owner = zlib.crc32(ascii((task, os.path.realpath(rules.root))).encode())
+        owner = zlib.crc32(ascii((memory.task, os.path.realpath(rules.root))).encode())
         self._prefix = f".piggycron-{owner:08x}-"
         self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
         self._trash_for = rules.trash_for
         self._descent = Descent(path)
-        self._stamps = Stamps(rules._replace(by_arrival=True))
+        self._stamps = Stamps(rules._replace(by_arrival=True, trash=None), memory, self._prefix)
         self._day = ""
         self._list: BinaryIO | None = None
         self.place = Place()
@@ -135,6 +138,7 @@ class Trash:
                 if not dry_run:
                     self._remove_empty(names[:-1])
                 yield "/".join(names), outcome
+            self._stamps.end_sweep()
 
     def abandoned_day(self, now: float) -> str | None:
         """The oldest that another task listed and should long since have emptied."""
@@ -192,11 +196,20 @@ class Trash:
             return Spared.ABSENT if is_removed else Spared.TOO_YOUNG
         if self._stamps.date(facts) >= cutoff:  # it may have been put back, and trashed again
             return Spared.TOO_YOUNG
+        self._stamps.announce(facts, self._next_in_list())
         if not dry_run:
             directory.unlink(names[-1])
-        size = 0 if self._stamps.has(facts) else facts.st_size
-        self._stamps.note(facts, is_unlinked=not dry_run)
+        size = self._stamps.count(facts)
+        self._stamps.note_taken(facts)
         return size
+
+    def _next_in_list(self) -> Iterator[os.stat_result]:
+        path = os.path.join(self.path, self.place.name)
+        with open(path, "rb") as file, closing(Descent(self.path)) as descent:
+            file.seek(self.place.offset)
+            for _, _, *folder, name in filter(None, map(_parse, islice(file, LOOK_AHEAD))):
+                with suppress(OSError):
+                    yield descent.to(folder).lstat(name)
 
     def _remove_empty(self, folders: list[str]) -> None:
         with suppress(OSError):  # at the first that is not empty

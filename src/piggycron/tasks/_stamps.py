@@ -1,0 +1,82 @@
+"""Taking one name of a file stamps the ctime of the others, which must not pass for an arrival."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ._rules import Rules
+from ._saved_table import SavedTable
+from ._table import Table
+
+if TYPE_CHECKING:
+    from ._memory import Memory
+
+LOOK_AHEAD = 128
+"""So many files share one write to the memory."""
+_NOTICE_SECONDS = 2.0
+"""A take begins within this time of its notice. As long again allows for a file server's clock."""
+
+
+class Stamps:
+    """Each is announced to the memory before it is made, so a stop or a kill loses none."""
+
+    def __init__(self, rules: Rules, memory: Memory, name: str) -> None:
+        self._rules = rules
+        self._notices = SavedTable("dII", memory, name)
+        """A file's ctime before. It holds if at most so many links are left, up to such a time."""
+        self._announced: set[int] = set()
+        self._announced_at = 0.0
+        self._taken = Table()
+
+    def announce(self, facts: os.stat_result, upcoming: Iterable[os.stat_result]) -> None:
+        """Before a name is taken. `upcoming` is read only if the memory has to be written."""
+        if facts.st_nlink == 1 or self._rules.dry_run:
+            return
+        if _key(facts) in self._announced and time.time() < self._announced_at + _NOTICE_SECONDS:
+            return
+        files = {_key(file): file for file in (facts, *upcoming) if file.st_nlink > 1}
+        self._announced, self._announced_at = set(files), time.time()
+        until = math.ceil(self._announced_at + 2 * _NOTICE_SECONDS)
+        for key, file in files.items():
+            # Only a lost link shows that a stamp is ours, unless the file has such a stamp already.
+            ctime = self._ctime(file)
+            loses_link = self._rules.trash is None and ctime == file.st_ctime
+            self._notices.note(key, ctime, file.st_nlink - loses_link, until)
+        self._notices.save()
+
+    def count(self, facts: os.stat_result) -> int:
+        """The bytes that go with this name: none if another of the file's has gone before it."""
+        if (self._taken and _key(facts) in self._taken) or self._ctime(facts) < facts.st_ctime:
+            return 0
+        return facts.st_size
+
+    def note_taken(self, facts: os.stat_result) -> None:
+        if facts.st_nlink > 1:
+            self._taken.put(_key(facts))
+
+    def end_sweep(self) -> None:
+        if self._notices and not self._rules.dry_run:
+            self._notices.save_only(())
+
+    def date(self, facts: os.stat_result) -> float:
+        return min(self._rules.date(facts), self._ctime(facts))
+
+    def dates(self, files: Sequence[os.stat_result]) -> list[float]:
+        return list(map(self.date, files)) if self._notices else self._rules.dates(files)
+
+    def _ctime(self, facts: os.stat_result) -> float:
+        """A new link, or a move back from the trash, is an arrival after all."""
+        if self._notices and (notice := self._notices.get(_key(facts))):
+            ctime, links, until = notice
+            if facts.st_nlink <= links and facts.st_ctime <= until:
+                return float(ctime)
+        return facts.st_ctime
+
+
+def _key(facts: os.stat_result) -> int:
+    """Differs once the file is written to. A hash of whole numbers is the same in each process."""
+    return hash((facts.st_ino, facts.st_size, facts.st_mtime_ns))
