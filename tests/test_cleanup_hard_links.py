@@ -221,6 +221,7 @@ def test_a_name_that_is_put_back_during_a_stop_is_new(uploads, tmp_path, pausing
 
 
 def test_a_stop_between_two_names_keeps_neither_in_the_trash(twins, tmp_path, monkeypatch):
+    link(twins, "a", *map(str, range(9)))
     cleanup = by_date(twins, trash=tmp_path / "trash", trash_for="1 day")
     scheduler, task = deploy(tmp_path / "store", cleanup)
     run_with_stops(scheduler, task, monkeypatch, lambda: 99)
