@@ -358,7 +358,9 @@ def test_a_shared_task_that_a_run_starts_puts_nobodys_records_in_its_log(
     for shared in list(senders):
         shared.get_loop().call_soon_threadsafe(shared.cancel)
     wait_for(lambda: not senders)
-    assert log == "its own\n"
+    assert log.splitlines()[0] == "its own"
+    assert log.splitlines()[1].startswith("[records left out")
+    assert "visitor" not in log
 
 
 def test_steps_and_items_are_awaited_and_resume_also_side_by_side(scheduler, start):

@@ -9,7 +9,7 @@ from ._system.threads import running_loop
 from ._worker.current import active_run
 
 if TYPE_CHECKING:
-    from ._worker.control import Control
+    from ._worker.run import Run
 
 
 class RunLogHandler(logging.Handler):
@@ -24,16 +24,17 @@ class RunLogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if (run := active_run.get()) is not None and _is_its_own(run.control):
-                run.log(self.format(record))
+            if (run := active_run.get()) is not None:
+                _log(run, self.format(record))
         except Exception:
             self.handleError(record)
 
 
-def _is_its_own(control: Control) -> bool:
+def _log(run: Run, line: str) -> None:
     """Code on a shared event loop may have inherited a run's context, and work for others."""
-    if control.is_owner() or not (control.terms.loop or running_loop()):
-        return True
-    from ._worker.belonging import is_awaited_by_run
+    if run.control.is_owner() or not (run.control.terms.loop or running_loop()):
+        run.log(line)
+    else:
+        from ._worker.aio.belonging import log_if_own
 
-    return is_awaited_by_run(control)
+        log_if_own(run.control, run.log, line)

@@ -36,7 +36,7 @@ def run_through(coroutine: Coroutine[Any, Any, Any]) -> Any:
 def wait_for(control: Control, result: Any) -> Any:
     """What a function's call comes to, once it has been awaited if need be."""
     if is_awaitable(result):
-        from .awaiting import Awaiter
+        from .aio.awaiting import Awaiter
 
         result = Awaiter(control).wait_for(result)
     return check_ran(result, was_awaited=True)

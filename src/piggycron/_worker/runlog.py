@@ -19,18 +19,22 @@ _SAVE_EVERY = 1.0
 _LONGEST_SAVE = 30.0
 
 
-class _Excerpt(NamedTuple):
+class Excerpt(NamedTuple):
     """The start and the end of a text."""
 
     head: str = ""
     tail: str = ""
     left_out: int = 0
 
-    def add(self, text: str) -> _Excerpt:
+    def add(self, text: str) -> Excerpt:
         room = LONGEST_LOG // 2 - len(self.head)
         rest = self.tail + text[room:]
         tail = rest[-(LONGEST_LOG // 2 - 100) :]
-        return _Excerpt(self.head + text[:room], tail, self.left_out + len(rest) - len(tail))
+        return Excerpt(self.head + text[:room], tail, self.left_out + len(rest) - len(tail))
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + len(self.tail)
 
     def __str__(self) -> str:
         gap = f"\n[{self.left_out:,} characters left out]\n" if self.left_out else ""
@@ -45,7 +49,7 @@ class StoredLog:
         self._pid = os.getpid()
         self._mutex = _thread.RLock()
         self._late_save = threads.real_lock()
-        self._text = _Excerpt()
+        self._text = Excerpt()
         self._saves, self._saved_at = 0, 0.0
         self._is_saving = self._save_is_planned = self._is_closed = False
 

@@ -14,7 +14,9 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextvars import Context, ContextVar
 from functools import partial
+from itertools import islice
 from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -22,24 +24,32 @@ _POLL_SECONDS = 0.05
 _LINKS = (BuiltinMethodType, MethodType, partial, CellType, tuple, deque)
 _POOLS = ("concurrent.futures.", "anyio.", "asgiref.")
 
+origin: ContextVar[object] = ContextVar("piggycron_origin")
+"""Marks a run's coroutine, and so every asyncio task that it starts."""
+
+
+def all_futures() -> list[Any]:
+    """Those of this loop and of any pool. It looks through the whole heap, so use it rarely."""
+    # Not get_objects(): a tuple that another thread is still filling must have no second holder.
+    referrers = gc.get_referrers(Future, asyncio.get_running_loop())
+    return [one for one in referrers if type(one) in (Future, asyncio.Future)]
+
 
 def futures_awaited_by(is_ours: Callable[[Any], bool]) -> list[Any]:
-    """It looks through the whole heap, so it is for rare events."""
-    futures = [one for one in gc.get_objects() if type(one) in (Future, asyncio.Future)]
-    return [future for future in futures if is_awaited_by(future, is_ours)]
+    return [future for future in all_futures() if is_awaited_by(future, is_ours)]
 
 
 def futures_in_threads_of(loop: asyncio.AbstractEventLoop) -> list[Any]:
     def is_of_loop(one: Any) -> bool:
         return issubclass(type(one), asyncio.Future) and one.get_loop() is loop
 
-    return [future for future in _all_served() if any(map(is_of_loop, waiters(future)))]
+    return [future for future in all_served() if any(map(is_of_loop, waiters(future)))]
 
 
 def wait_for_threads(futures: list[Any]) -> None:
     """Until no pool is working on any of these. Cancelling a future does not end its thread."""
     while futures:
-        served = set(map(id, _all_served()))
+        served = set(map(id, all_served()))
         futures = [f for f in futures if id(f) in served or (type(f) is Future and not f.done())]
         time.sleep(_POLL_SECONDS * bool(futures))
 
@@ -62,7 +72,8 @@ def _held_by(one: Any) -> Iterable[object]:
     """It goes by type, since asking a proxy for its class would run a site's code."""
     kind = type(one)
     if issubclass(kind, asyncio.Future):
-        return [callback for callback, _ in one._callbacks or ()]  # noqa: SLF001
+        callbacks = [callback for callback, _ in one._callbacks or ()]  # noqa: SLF001
+        return callbacks + _blocked_by(one) if is_task(one) else callbacks
     if kind is Future:
         return getattr(one, "_done_callbacks", ())
     if kind is FunctionType:
@@ -76,6 +87,21 @@ def _held_by(one: Any) -> Iterable[object]:
     return ()
 
 
+def _blocked_by(task: Any) -> list[object]:
+    """The future of the thread that waits for this task in `async_to_sync`, with no callback."""
+    coroutine = task.get_coro()
+    if getattr(coroutine, "__qualname__", "") != "AsyncToSync.main_wrap":
+        return []
+    frame = coroutine.cr_frame
+    result = frame.f_locals.get("call_result") if frame else None
+    for innermost in sys._current_frames().values():  # noqa: SLF001
+        for outer, _ in traceback.walk_stack(innermost):
+            is_call = outer.f_code.co_qualname == "AsyncToSync.__call__"
+            if result and is_call and outer.f_locals.get("call_result") is result:
+                return list(islice(served_in(outer), 1))
+    return []
+
+
 def served_in(frame: FrameType) -> Iterator[object]:
     """The futures that a pool's thread is working on, innermost first."""
     for outer, _ in traceback.walk_stack(frame):
@@ -85,10 +111,31 @@ def served_in(frame: FrameType) -> Iterator[object]:
                 yield future
 
 
-def _all_served() -> list[object]:
+def all_served() -> list[object]:
     frames = sys._current_frames().values()  # noqa: SLF001
     return [future for frame in frames for future in served_in(frame)]
 
 
 def is_task(one: object) -> bool:
     return issubclass(type(one), asyncio.Task)
+
+
+def stems_from(run: object, task: object) -> bool:
+    # Task.get_context() came with Python 3.12.
+    contexts = [held for held in gc.get_referents(task) if type(held) is Context]
+    return any(context.get(origin) is run for context in contexts)
+
+
+def frames_of(task: Any) -> Iterator[FrameType]:
+    """Those of its coroutines, outermost first."""
+    coroutine = task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await
+
+
+def name_of(callback: Any) -> str:
+    """Its qualified name if it is one of asyncio's own, as that of a gather is."""
+    is_function = type(callback) in (FunctionType, MethodType)
+    is_asyncios = is_function and str(callback.__module__).startswith("asyncio.")
+    return callback.__qualname__ if is_asyncios else ""
