@@ -213,7 +213,16 @@ def test_children_end_too_if_the_function_catches_what_cut_it_short(scheduler, l
     assert ended
 
 
-@pytest.mark.parametrize("form", [beside_in_gather, in_a_variable, in_a_variable_of_a_child])
+async def given_up(child, other):
+    started = asyncio.create_task(child())
+    with suppress(OSError):
+        await other()
+    await asyncio.wait_for(started, 0)
+
+
+@pytest.mark.parametrize(
+    "form", [beside_in_gather, in_a_variable, in_a_variable_of_a_child, given_up]
+)
 @pytest.mark.parametrize("thread", THREADS)
 def test_a_run_lasts_as_long_as_the_thread_of_a_child(scheduler, loop, form, thread):
     began, cancelled, release = asyncio.Event(), threading.Event(), threading.Event()

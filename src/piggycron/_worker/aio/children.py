@@ -23,6 +23,7 @@ from .branches import Branches
 from .waiters import (
     all_futures,
     all_served,
+    calls_given_up_in,
     frames_of,
     futures_awaited_by,
     is_task,
@@ -76,6 +77,7 @@ class Children:
             ended += own
             await self._cancel(own)
         if all_served():
+            self.abandoned += calls_given_up_in(self._control)
             self._abandon_calls()
 
     def _abandon_calls(self) -> None:

@@ -21,7 +21,8 @@ from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodTy
 from typing import Any
 
 _POLL_SECONDS = 0.05
-_LINKS = (BuiltinMethodType, MethodType, partial, CellType, tuple, deque)
+_WRAPPERS = (BuiltinMethodType, partial, tuple)
+_LINKS = (*_WRAPPERS, MethodType, CellType, deque)
 _POOLS = ("concurrent.futures.", "anyio.", "asgiref.")
 
 origin: ContextVar[object] = ContextVar("piggycron_origin")
@@ -104,11 +105,29 @@ def _blocked_by(task: Any) -> list[object]:
 
 def served_in(frame: FrameType) -> Iterator[object]:
     """The futures that a pool's thread is working on, innermost first."""
+    return (future for future, _ in _calls_in(frame))
+
+
+def calls_given_up_in(run: object) -> Iterator[object]:
+    """Those that go on in a pool after the run has cancelled them itself, as `wait_for` does."""
+    for frame in sys._current_frames().values():  # noqa: SLF001
+        for future, names in _calls_in(frame):
+            held = [names.get("context"), *getattr(names.get("self"), "__dict__", {}).values()]
+            for _ in range(4):  # as far as the `context.run` in the partial of a work item
+                held += gc.get_referents(*(one for one in held if type(one) in _WRAPPERS))
+            is_given_up = any(
+                type(one) is asyncio.Future and one.cancelled() for one in waiters(future)
+            )
+            if is_given_up and _has_origin(run, held):
+                yield future
+
+
+def _calls_in(frame: FrameType) -> Iterator[tuple[object, Any]]:
     for outer, _ in traceback.walk_stack(frame):
         if outer.f_globals.get("__name__", "").startswith(_POOLS):
             names = outer.f_locals
             if future := names.get("future") or getattr(names.get("self"), "future", None):
-                yield future
+                yield future, names
 
 
 def all_served() -> list[object]:
@@ -121,9 +140,11 @@ def is_task(one: object) -> bool:
 
 
 def stems_from(run: object, task: object) -> bool:
-    # Task.get_context() came with Python 3.12.
-    contexts = [held for held in gc.get_referents(task) if type(held) is Context]
-    return any(context.get(origin) is run for context in contexts)
+    return _has_origin(run, gc.get_referents(task))  # Task.get_context() came with Python 3.12
+
+
+def _has_origin(run: object, things: list[Any]) -> bool:
+    return any(type(one) is Context and one.get(origin) is run for one in things)
 
 
 def frames_of(task: Any) -> Iterator[FrameType]:
