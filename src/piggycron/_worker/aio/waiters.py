@@ -42,7 +42,7 @@ def futures_awaited_by(is_ours: Callable[[Any], bool]) -> list[Any]:
 
 def futures_in_threads_of(loop: asyncio.AbstractEventLoop) -> list[Any]:
     def is_of_loop(one: Any) -> bool:
-        return issubclass(type(one), asyncio.Future) and one.get_loop() is loop
+        return _is_future(one) and one.get_loop() is loop
 
     return [future for future in all_served() if any(map(is_of_loop, waiters(future)))]
 
@@ -105,29 +105,37 @@ def _blocked_by(task: Any) -> list[object]:
 
 def served_in(frame: FrameType) -> Iterator[object]:
     """The futures that a pool's thread is working on, innermost first."""
-    return (future for future, _ in _calls_in(frame))
+    for names in _variables_of_pool(frame):
+        if future := names.get("future") or getattr(names.get("self"), "future", None):
+            yield future
 
 
 def calls_given_up_in(run: object) -> Iterator[object]:
     """Those that go on in a pool after the run has cancelled them itself, as `wait_for` does."""
     for frame in sys._current_frames().values():  # noqa: SLF001
-        for future, names in _calls_in(frame):
-            held = [names.get("context"), *getattr(names.get("self"), "__dict__", {}).values()]
-            for _ in range(4):  # as far as the `context.run` in the partial of a work item
-                held += gc.get_referents(*(one for one in held if type(one) in _WRAPPERS))
-            is_given_up = any(
-                type(one) is asyncio.Future and one.cancelled() for one in waiters(future)
-            )
-            if is_given_up and _has_origin(run, held):
-                yield future
+        held = []
+        for names in _variables_of_pool(frame):
+            held += [names.get("context"), *getattr(names.get("self"), "__dict__", {}).values()]
+        for _ in range(4):  # as far as the `context.run` in the partial of a work item
+            held += gc.get_referents(*(one for one in held if type(one) in _WRAPPERS))
+        if _has_origin(run, held):
+            yield from filter(_is_given_up, served_in(frame))
 
 
-def _calls_in(frame: FrameType) -> Iterator[tuple[object, Any]]:
+def _is_given_up(future: object) -> bool:
+    """Whether asyncio was waiting for it, and is no longer. AnyIO's is an asyncio future itself."""
+    futures = list(filter(_is_future, waiters(future)))
+    return bool(futures) and all(one is future or one.done() for one in futures)
+
+
+def _variables_of_pool(frame: FrameType) -> Iterator[Any]:
     for outer, _ in traceback.walk_stack(frame):
         if outer.f_globals.get("__name__", "").startswith(_POOLS):
-            names = outer.f_locals
-            if future := names.get("future") or getattr(names.get("self"), "future", None):
-                yield future, names
+            yield outer.f_locals
+
+
+def _is_future(one: object) -> bool:
+    return issubclass(type(one), asyncio.Future)
 
 
 def all_served() -> list[object]:
