@@ -240,9 +240,12 @@ def test_a_run_lasts_as_long_as_the_thread_of_a_child(scheduler, loop, form, thr
     async def function():
         await form(child, fail)
 
-    task = start(scheduler, function)
+    check_it_fails_only_once_released(start(scheduler, function), cancelled.is_set, release)
+
+
+def check_it_fails_only_once_released(task, is_ending, release):
     try:
-        assert cancelled.wait(20)
+        wait_for(is_ending)
         release.wait(0.2)  # in which a run that did not wait would end
         assert task.status().running
     finally:
@@ -251,37 +254,39 @@ def test_a_run_lasts_as_long_as_the_thread_of_a_child(scheduler, loop, form, thr
 
 
 @pytest.mark.parametrize("form", ["gather", "variables"])
-def test_a_run_lasts_as_long_as_its_call_in_a_pool_and_drops_the_next(scheduler, loop, form):
-    began, release, submitted = asyncio.Event(), threading.Event(), []
+def test_a_run_lasts_as_long_as_its_call_in_a_pool(scheduler, loop, form):
+    began, failed, release = asyncio.Event(), threading.Event(), threading.Event()
 
     def call():
         loop.call_soon_threadsafe(began.set)
         release.wait(30)
 
-    def submit(*call):
-        submitted.append(pool.submit(*call))
-        return asyncio.wrap_future(submitted[-1])
-
     async def fail():
         await began.wait()
+        failed.set()
         raise OSError
 
     async def function():
         if form == "gather":
-            await asyncio.gather(submit(call), submit(int), fail())
-        calls = [submit(call), submit(int)]
+            await asyncio.gather(loop.run_in_executor(None, call), fail())
+        calls = [loop.run_in_executor(None, call)]
         await fail()
         await asyncio.gather(*calls)
 
+    check_it_fails_only_once_released(start(scheduler, function), failed.is_set, release)
+
+
+def test_a_failed_gather_starts_no_more_of_its_calls_in_a_pool(scheduler, loop):
+    release, queued = threading.Event(), []
+
+    async def function():
+        first = loop.run_in_executor(pool, release.wait, 30)
+        queued.append(pool.submit(int))
+        await asyncio.gather(first, asyncio.wrap_future(queued[0]), asyncio.to_thread(int, "x"))
+
     with ThreadPoolExecutor(1) as pool:
         task = start(scheduler, function)
-        try:
-            wait_for(lambda: submitted and submitted[-1].cancelled())
-            release.wait(0.2)  # in which a run that did not wait would end
-            assert task.status().running
-        finally:
-            release.set()
-    assert wait_for(lambda: outcomes(task)) == ["failed"]
+        check_it_fails_only_once_released(task, lambda: queued and queued[0].cancelled(), release)
 
 
 @pytest.mark.parametrize("outcome", ["failed", "cancelled"])
@@ -459,6 +464,23 @@ def test_the_log_has_the_records_of_a_pool_of_workers(scheduler, loop, say):
     assert sorted(finish(scheduler, task).log.split()) == list("12345")
 
 
+def test_the_log_has_the_records_of_children_that_leave_the_runs_own_set(scheduler, loop, say):
+    async def child(number, slots):
+        say("x")
+        await turns(1 + number % 7)
+        slots.release()
+
+    async def task():
+        tasks, slots = set(), asyncio.Semaphore(20)
+        for number in range(2000):
+            await slots.acquire()
+            tasks.add(started := asyncio.create_task(child(number, slots)))
+            started.add_done_callback(tasks.discard)
+        await asyncio.gather(*tasks)
+
+    assert finish(scheduler, task).log == "x\n" * 2000
+
+
 @pytest.mark.parametrize("pause", [1, 2, 10])
 def test_the_log_has_the_records_of_thousands_of_children(scheduler, loop, say, pause):
     async def child():
@@ -475,7 +497,7 @@ def test_the_log_has_the_records_of_thousands_of_children(scheduler, loop, say, 
     assert finish(scheduler, task).log == "x\n" * 9000
 
 
-@pytest.mark.parametrize("keeper", ["object", "list", "set", "itself", "nobody"])
+@pytest.mark.parametrize("keeper", ["object", "list", "set", "set by name", "itself", "nobody"])
 def test_the_records_of_a_task_that_may_work_for_others_are_only_counted(
     scheduler, loop, say, keeper
 ):
@@ -494,12 +516,13 @@ def test_the_records_of_a_task_that_may_work_for_others_are_only_counted(
 
     async def task():
         shared, alias = asyncio.create_task(mailer.send()), listed
+        tasks = running if keeper == "set by name" else None
         if keeper in ("object", "itself"):
             mailer.task = shared
         elif keeper == "list":
             alias.append(shared)
-        elif keeper == "set":
-            running.add(shared)
+        elif keeper in ("set", "set by name"):
+            (running if tasks is None else tasks).add(shared)
             shared.add_done_callback(running.discard)
         else:
             del shared

@@ -135,7 +135,7 @@ class Awaiter:
 
     async def _attend_to(self, backlog: Backlog) -> None:
         began = time.monotonic()
-        if began > self._next_sort and backlog.has_new_since(began - _SORT_SECONDS):
+        if began > self._next_sort and backlog.notice_lasting(began - _SORT_SECONDS):
             self._lasting |= await Children(self._control, self.branches).sort(self.off_loop, [])
             self._next_sort = began + max(_SORT_SECONDS, (time.monotonic() - began) / _SORT_SHARE)
         backlog.poll()

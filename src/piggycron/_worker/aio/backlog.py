@@ -21,11 +21,11 @@ from weakref import WeakKeyDictionary
 
 from ..runlog import Excerpt
 from .branches import Branches
-from .holdings import Holding, Survey, count_references
-from .waiters import frames_of, is_awaited_by, is_task, name_of, waiters
+from .holdings import Holding, Survey, count_references, registry_of
+from .waiters import callbacks_of, frames_of, is_awaited_by, is_task, name_of, waiters
 
 _MOST_CHARACTERS = 1_000_000
-_FIRST_CREDIT, _CREDIT_PER_TASK, _CREDIT_PER_POLL = 50_000, 200, 2000
+_MOST_CREDIT, _CREDIT_PER_TASK, _CREDIT_PER_POLL = 50_000, 200, 2000
 """In objects that surveys may visit. Without a limit, n tasks would take n squared."""
 _CHECKS_PER_POLL = 50
 _CANCEL_SECONDS = 1.0
@@ -55,7 +55,10 @@ class Backlog:
         self._eager: list[_Held] = []
         self._last_start: tuple[list[Any], Any] = ([], None)
         self._holdings: WeakKeyDictionary[Any, Holding] = WeakKeyDictionary()
-        self._credit, self._characters, self._left_out = _FIRST_CREDIT, 0, 0
+        self._entered: set[int] = set()
+        self._registries: dict[int, tuple[object, _Held | None]] = {}
+        """The run's own sets of tasks, and who has each. Tasks leave them before a survey."""
+        self._credit, self._characters, self._left_out = _MOST_CREDIT, 0, 0
         self._is_closed = False
 
     def add(self, caller: Any, line: str) -> None:
@@ -69,14 +72,14 @@ class Backlog:
         self._put(self._place_for(caller), line, 1)
 
     def poll(self) -> None:
-        self._credit = min(self._credit + _CREDIT_PER_POLL, _FIRST_CREDIT)
+        self._credit = min(self._credit + _CREDIT_PER_POLL, _MOST_CREDIT)
         self._settle_ended()
         for key in list(islice(self._held, _CHECKS_PER_POLL)):
             self._held[key] = held = self._held.pop(key)  # to the end of the line
             self._release_if_awaited(held)
 
-    def has_new_since(self, moment: float) -> bool:
-        """Whether records have waited from that moment on, for a task not asked about before."""
+    def notice_lasting(self, moment: float) -> bool:
+        """Whether records have waited from that moment on, for a task that was not noticed yet."""
         due = [h for h in self._held.values() if h.records and h.since < moment and h.parent]
         for held in due:
             held.since = math.inf
@@ -86,12 +89,11 @@ class Backlog:
         try:
             # Those that are being cancelled too, as a pool of workers is when its work is done.
             deadline = time.monotonic() + _CANCEL_SECONDS
-            while any(
-                held.thing.done() or (held.thing.cancelling() and time.monotonic() < deadline)
-                for held in self._held.values()
+            while time.monotonic() < deadline and any(
+                held.thing.done() or held.thing.cancelling() for held in self._held.values()
             ):
                 await asyncio.sleep(0.001)
-                self._credit = _FIRST_CREDIT
+                self._credit = _MOST_CREDIT
                 self._settle_ended()
         finally:
             self._is_closed = True
@@ -112,7 +114,7 @@ class Backlog:
 
     def _hold(self, task: Any) -> _Held:
         held = self._held[id(task)] = _Held(task)
-        self._credit = min(self._credit + _CREDIT_PER_TASK, _FIRST_CREDIT)
+        self._credit = min(self._credit + _CREDIT_PER_TASK, _MOST_CREDIT)
         task.add_done_callback(self._on_end, context=Context())
         if starter := self._eager_starter(task):  # which has yet to put it anywhere
             held.parent = self._place_for(starter)
@@ -152,13 +154,21 @@ class Backlog:
         branches, base = self._branches, self._branches.base
         survey = Survey([*branches.tasks, *base.callers.values(), branches.error], base.branch)
         self._holdings, self._credit = survey.holdings(), self._credit - survey.cost
+        self._entered = survey.entered()
         return True
 
     def _find(self, held: _Held) -> None:
+        if known := self._registries.get(id(registry_of(held.thing))):
+            held.parent = known[1]
+            return
         if held.thing not in self._holdings:
             self._survey()
-        held.is_kept_by_app = _shows_a_keeper(held.thing)
         self._note_holder(held)
+        registry = registry_of(held.thing)
+        if held.parent and id(registry) in self._entered:
+            self._registries[id(registry)] = registry, held.parent
+        else:
+            held.is_kept_by_app = _shows_a_keeper(held.thing)
 
     def _note_holder(self, held: _Held) -> int:
         """Gives the number of the run's references to it, as of the last survey."""
@@ -235,8 +245,7 @@ def _first_frame(task: Any) -> Any:
 
 def _shows_a_keeper(task: Any) -> bool:
     """One that lets go when the task ends, so that its references no longer tell."""
-    callbacks = [callback for callback, _ in task._callbacks or ()]  # noqa: SLF001
-    if any(not (name_of(one) or _is_ours(one)) for one in callbacks):
+    if any(not (name_of(one) or _is_ours(one)) for one in callbacks_of(task)):
         return True
     for frame in islice(frames_of(task), 1):
         attributes = gc.get_referents(frame.f_locals.get("self"))

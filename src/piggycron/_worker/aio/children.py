@@ -86,9 +86,9 @@ class Children:
         lists = [value for value in values if type(value) in (list, tuple, set, dict)]
         held = {id(one) for one in values + gc.get_referents(*lists) if type(one) is asyncio.Future}
         calls = [one for one in all_futures() if type(one) is Future and not one.done()]
-        left = self._left_by_own_gathers(calls)
-        left.update(call for call in calls if not held.isdisjoint(map(id, waiters(call))))
-        self.abandoned += [call for call in left if not call.cancel()]
+        self.abandoned += [call for call in self._left_by_own_gathers(calls) if not call.cancel()]
+        # The app may want one that is in a variable, so that is only waited for.
+        self.abandoned += [call for call in calls if not held.isdisjoint(map(id, waiters(call)))]
 
     async def sort(self, off_loop: _OffLoop, ended: list[object]) -> set[Any]:
         """Give pending tasks that are the run's own. What `ended` holds counts as the run's."""

@@ -11,11 +11,19 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import CellType, CoroutineType, FrameType, FunctionType, GeneratorType, TracebackType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    TracebackType,
+)
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from .waiters import is_task, name_of, waiters
+from .waiters import callbacks_of, is_task, name_of, waiters
 
 _LARGE = 200
 _CALLS = (CoroutineType, FrameType, TracebackType, BaseException)
@@ -58,10 +66,14 @@ class Survey:
             if is_task(one.thing)
         )
 
+    def entered(self) -> set[int]:
+        """The ids of what only the roots hold."""
+        return {key for key, found in self._found.items() if found.is_entered}
+
     def _may_enter(self, found: _Found) -> bool:
         if issubclass(type(found.thing), (*_CALLS, asyncio.Future)) or _is_join(found):
             return True
-        return count_references(found) <= found.references
+        return count_references(found) <= found.references + _count_discards(found.thing)
 
     def _enter(self, found: _Found) -> list[_Found]:
         thing, holder = found.thing, found.holder
@@ -101,6 +113,21 @@ class Survey:
                 ahead += _parts_of(one)
 
 
+def registry_of(task: Any) -> set[Any] | None:
+    """The set that it will leave, as with `task.add_done_callback(tasks.discard)`."""
+    owners = (one.__self__ for one in callbacks_of(task) if type(one) is BuiltinMethodType)
+    return next((owner for owner in owners if type(owner) is set), None)
+
+
+def _count_discards(thing: Any) -> int:
+    """Each holds the set. That of a task that has just ended is on its way to the loop."""
+    if type(thing) is not set or not is_task(next(iter(thing), None)):
+        return 0
+    tasks = list(filter(is_task, thing))
+    pending = sum(registry_of(task) is thing for task in tasks)
+    return pending and pending + sum(task.done() for task in tasks)
+
+
 def _is_join(found: _Found) -> bool:
     kind = type(thing := found.thing)
     if kind.__name__ == "TaskGroup":  # which may be the app's
@@ -117,8 +144,7 @@ def _parts_of(one: Any) -> list[Any]:
     if kind is FunctionType:
         return [one.__closure__] if one.__qualname__.startswith("shield.") else []
     if issubclass(kind, asyncio.Future):
-        callbacks = [callback for callback, _ in one._callbacks or ()]  # noqa: SLF001
-        return [*getattr(one, "_children", ()), *callbacks]
+        return [*getattr(one, "_children", ()), *callbacks_of(one)]
     if kind.__name__ == "TaskGroup":
         return list(getattr(one, "_tasks", ()))
     if kind.__name__ == "_AsCompletedIterator":

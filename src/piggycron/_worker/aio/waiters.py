@@ -73,8 +73,7 @@ def _held_by(one: Any) -> Iterable[object]:
     """It goes by type, since asking a proxy for its class would run a site's code."""
     kind = type(one)
     if issubclass(kind, asyncio.Future):
-        callbacks = [callback for callback, _ in one._callbacks or ()]  # noqa: SLF001
-        return callbacks + _blocked_by(one) if is_task(one) else callbacks
+        return callbacks_of(one) + _blocked_by(one) if is_task(one) else callbacks_of(one)
     if kind is Future:
         return getattr(one, "_done_callbacks", ())
     if kind is FunctionType:
@@ -86,6 +85,10 @@ def _held_by(one: Any) -> Iterable[object]:
         held = gc.get_referents(one)
         return held + gc.get_referents(*(part for part in held if type(part) is dict))
     return ()
+
+
+def callbacks_of(future: Any) -> list[Any]:
+    return [callback for callback, _ in future._callbacks or ()]  # noqa: SLF001
 
 
 def _blocked_by(task: Any) -> list[object]:
