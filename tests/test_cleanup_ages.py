@@ -350,6 +350,17 @@ def test_in_the_sandbox_neither_the_folder_nor_the_trash_is_touched(uploads, tmp
     assert files(tmp_path) == ["uploads/old"]
 
 
+def test_a_folder_in_doubt_that_a_link_excludes_holds_up_no_other_file(uploads, monkeypatch):
+    for name in ("v2/oldest", "newer"):
+        plant(uploads, name)
+        before = moment()
+    plant(uploads, "v2/young")
+    (uploads / "current").symlink_to("v2")
+    set_clock(monkeypatch, before + 3600)
+    delete_old_files(uploads, older_than="1d", max_size="20 B", exclude="current")()
+    assert files(uploads) == ["v2/oldest", "v2/young"]
+
+
 def test_no_newer_file_goes_for_size_in_place_of_one_whose_folder_is_in_doubt(
     uploads, tmp_path, monkeypatch
 ):

@@ -6,6 +6,7 @@ import random
 import signal
 import time
 import tracemalloc
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,7 @@ from sweeping import (
 
 from piggycron._preview import preview
 from piggycron.tasks import delete_old_files
+from piggycron.tasks._sweep import Sweep
 from piggycron.tasks._table import Table
 
 
@@ -232,14 +234,56 @@ def test_a_stop_between_two_names_keeps_neither_in_the_trash(twins, tmp_path, mo
     assert files(tmp_path / "trash") == []
 
 
-def test_many_linked_files_share_a_write_and_leave_nothing_remembered(uploads):
-    plant(uploads, *map(str, range(300)))
+def test_names_that_a_resumed_walk_passes_by_go_at_the_next_sweep(uploads, monkeypatch):
+    def sweep(*states):
+        with closing(Sweep(cleanup._rules, memory, None)) as sweep:
+            for state in states:
+                sweep.adopt(state)
+            sweep.advance(60)
+
+    plant(uploads, *map(str, range(200)))
     for name in os.listdir(uploads):
+        link(uploads, name, f"{name}-again")
+    set_clock(monkeypatch, moment())
+    memory, cleanup = Notes(), delete_old_files(uploads, older_than="1ms")
+    with closing(Sweep(cleanup._rules, memory, None)) as killed:
+        saved, *_ = (killed.advance(0) for _ in range(300))
+    sweep(saved)
+    assert files(uploads)
+    sweep()
+    assert files(uploads) == []
+
+
+def test_both_names_of_a_file_dated_years_ahead_go(uploads, monkeypatch):
+    plant(uploads, "a")
+    os.utime(uploads / "a", (4e9, 4e9))
+    link(uploads, "a", "b")
+    set_clock(monkeypatch, moment())
+    assert delete_old_files(uploads, older_than="1ms")().deleted == 2
+
+
+def test_a_name_that_is_linked_after_two_have_gone_is_new(uploads, tmp_path, monkeypatch):
+    def upload_again(path):
+        if files(uploads) == []:
+            link(tmp_path, "backup", "uploads/sub/new")
+
+    plant(uploads, "a")
+    link(uploads, "a", "b", "../backup")
+    (uploads / "sub").mkdir()
+    set_clock(monkeypatch, moment())
+    *_, result = delete_old_files(uploads, older_than="1ms").legs(upload_again)
+    assert (result.deleted, files(uploads)) == (2, ["sub/new"])
+
+
+@pytest.mark.parametrize("form", ["{}", "{}/file", "{}/deep/file"])
+def test_many_linked_files_share_a_write_and_leave_nothing_remembered(uploads, form):
+    plant(uploads, *(names := [form.format(number) for number in range(300)]))
+    for name in names:
         link(uploads, name, f"../backup/{name}")
     memory = Notes()
     *_, result = by_date(uploads).legs(memory=memory)
     assert result.deleted == 300
-    assert 3 <= memory.writes <= 6
+    assert 2 <= memory.writes <= 8
     assert memory.texts == {}
 
 

@@ -4,7 +4,7 @@ import os
 import random
 import re
 import runpy
-from itertools import permutations
+from itertools import pairwise, permutations
 
 import pytest
 from sweeping import NEVER, by_date, files, plant, run_once
@@ -165,21 +165,35 @@ def test_a_file_stays_whichever_links_its_known_path_takes(uploads, seed):
         step for step in sorted(path.iterdir()) if step.is_dir() and step.resolve() not in passed
     ]:
         passed.add((path := rng.choice(steps)).resolve())
+        if sum(part.is_symlink() for part in (path, *path.parents)) == 4:
+            break
     by_date(uploads, keep={path / "file"}.__contains__)()
     assert files(uploads) == [str((path / "file").resolve().relative_to(uploads))]
 
 
+@pytest.mark.parametrize("rules", [{"keep": lambda path: not path.stat()}, {"exclude": "*.pdf"}])
+@pytest.mark.parametrize("links", [[*permutations(range(9), 2)], [*pairwise(range(1100))]])
+def test_folders_that_link_to_each_other_are_swept(uploads, links, rules):
+    for folder, target in links:
+        (uploads / str(folder)).mkdir(exist_ok=True)
+        (uploads / str(folder) / f"to-{target}").symlink_to(uploads / str(target))
+    plant(uploads, f"{target}/file")
+    result = by_date(uploads, **rules)()
+    assert (result.deleted, result.errors) == (1, 0)
+
+
 @pytest.mark.parametrize("rules", [{"keep": lambda path: False}, {"exclude": "*.pdf"}])
-def test_a_file_with_too_many_paths_stays_with_an_error(uploads, monkeypatch, rules):
-    monkeypatch.setattr("piggycron.tasks._aliases._MOST_PATHS", 100)
-    plant(uploads, "other", *(f"{name}/.hidden" for name in "abcdef"), "a/file")
-    for folder, target in permutations("abcdef", 2):
-        (uploads / folder / target).symlink_to(uploads / target)
-    assert "'a/file': kept, since symlinks give it over 100 paths" in str(
-        by_date(uploads, **rules)()
-    )
-    assert (uploads / "a/file").exists()
-    assert not (uploads / "other").exists()
+def test_a_link_that_vanishes_while_it_is_read_is_no_error(real, tmp_path, monkeypatch, rules):
+    def readlink(path, readlink=os.readlink):
+        if os.path.basename(path) == "passing":
+            os.unlink(path)
+        return readlink(path)
+
+    for folder in (real, tmp_path / "home"):
+        (folder / "passing").symlink_to(real / "used")
+    monkeypatch.setattr("os.readlink", readlink)
+    result = by_date(real, **rules)()
+    assert (result.deleted, result.errors) == (2, 0)
 
 
 def test_with_no_link_keep_is_asked_once_for_each_file(real):

@@ -13,11 +13,8 @@ from ._walk import Walk
 
 Names = tuple[str, ...]
 
-_MOST_PATHS = 100_000
-
-
-class TooManyPathsError(Exception):
-    pass
+_MOST_LINKS = 4
+"""In one path. Folders that link to each other would give a file a vast number of longer ones."""
 
 
 class Aliases:
@@ -28,21 +25,22 @@ class Aliases:
         self._links = bytearray(b"\0")
         """Each with the place of the one before it that has its target. Each file may have one."""
 
-    def of(self, names: Names) -> Iterator[Names]:
-        for count, path in enumerate(self._paths(names, ()) if self._last_links else ()):
-            if count == _MOST_PATHS:
-                raise TooManyPathsError(f"kept, since symlinks give it over {count:,} paths")
-            yield path
+    def of(self, names: Names, passed: tuple[Names, ...] = ()) -> Iterator[Names]:
+        """Links may form a circle, so no path takes two that have one target."""
+        if not self._last_links or len(passed) == _MOST_LINKS:
+            return
+        for depth in range(1, len(names) + 1):
+            if (target := names[:depth]) not in passed:
+                for link in self.links_to(target):
+                    yield link + names[depth:]
+                    for above in self.of(link[:-1], (*passed, target)):
+                        yield above + link[-1:] + names[depth:]
 
-    def are_excluded(self, names: Names) -> bool | str:
-        """Whether `exclude` matches any of them, or else why that cannot be told."""
+    def are_excluded(self, names: Names) -> bool:
         if (excluded := self._rules.excluded) is None:
             return False
-        try:
-            paths = self.of(names)
-            return any(excluded(path[:at], path[at]) for path in paths for at in range(len(path)))
-        except TooManyPathsError as error:
-            return str(error)
+        paths = self.of(names)
+        return any(excluded(path[:at], path[at]) for path in paths for at in range(len(path)))
 
     def links_to(self, target: Names) -> Iterator[Names]:
         [at] = self._last_links.get(hash(target)) or [0]
@@ -52,21 +50,12 @@ class Aliases:
             yield tuple(link)
             at = int(before)
 
-    def _paths(self, names: Names, passed: tuple[Names, ...]) -> Iterator[Names]:
-        """Links may form a circle, so no path takes two that have one target."""
-        for depth in range(1, len(names) + 1):
-            if (target := names[:depth]) not in passed:
-                for link in self.links_to(target):
-                    yield link + names[depth:]
-                    for above in self._paths(link[:-1], (*passed, target)):
-                        yield above + link[-1:] + names[depth:]
-
     @cached_property
     def _last_links(self) -> Table:
         """By the hash of a target, the place of the last link to it."""
         last_links, top = Table("Q"), os.path.realpath(self._rules.root)
         for link in _all_links(self._rules):
-            if (target := names_below(top, os.path.join(top, *link))) is not None:
+            if (target := names_below(top, target_of(os.path.join(top, *link)))) is not None:
                 [before] = last_links.get(hash(target)) or [0]
                 last_links.put(hash(target), len(self._links))
                 self._links += f"{before}/{'/'.join(link)}\0".encode(errors="surrogatepass")
@@ -74,10 +63,17 @@ class Aliases:
         return last_links
 
 
-def names_below(top: str, link: str | os.PathLike[str]) -> Names | None:
-    """Where a link leads, if that is the resolved folder `top` or lies in it."""
-    target, top = os.path.join(os.path.realpath(link), ""), os.path.join(top, "")
-    return tuple(target.removeprefix(top).split(os.sep)[:-1]) if target.startswith(top) else None
+def target_of(link: str | os.PathLike[str]) -> str:
+    try:
+        return os.path.realpath(link)
+    except OSError:  # it has just been removed, and so leads nowhere else
+        return os.fspath(link)
+
+
+def names_below(top: str, path: str) -> Names | None:
+    """None unless the path is `top`, or lies in it."""
+    path, top = os.path.join(path, ""), os.path.join(top, "")
+    return tuple(path.removeprefix(top).split(os.sep)[:-1]) if path.startswith(top) else None
 
 
 def _all_links(rules: Rules) -> Iterator[Names]:

@@ -35,7 +35,7 @@ class Arrival(NamedTuple):
 class Arrivals:
     def __init__(self, memory: Memory, root: os.stat_result, exclude: object) -> None:
         # By inode, since the path to one uploads folder may change with each release.
-        self._folders = SavedTable("ddHB", memory, f"folders of {root.st_ino}")
+        self._folders = SavedTable("ddHB", memory, f"subfolders of {root.st_ino}")
         """The arrival, the scope, and the sweeps that have ended since the folder was seen."""
         # Cleanups that share a task and a folder must not forget what only the other one walks.
         self._scope = zlib.crc32(ascii(exclude).encode()) & 0xFFFF

@@ -46,7 +46,7 @@ class Disposer:
         open_folder: Opener,
         paths: Sequence[Names],
         facts: os.stat_result,
-        upcoming: Iterable[os.stat_result],
+        upcoming: Iterable[str],
     ) -> bool:
         """Whether these names of one file have gone. All are checked before any is taken."""
         if self._may_spare and self._is_spared(paths, facts):
@@ -68,7 +68,7 @@ class Disposer:
             if is_taken and self._on_file is not None:
                 self._on_file("/".join(path), False)
             size = 0
-        self._stamps.note_taken(facts)
+        self._stamps.note_taken(facts, len(paths))
         return True
 
     def spares(self, path: Names) -> bool | str:

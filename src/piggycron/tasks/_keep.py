@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._model.spec import check_ran
-from ._aliases import Aliases, Names, TooManyPathsError
+from ._aliases import Aliases, Names
 from ._result import CleanupResult
 from ._spellings import spellings, strange_spelling
 
@@ -35,8 +35,6 @@ class Keep:
                     "kept; have keep= call path.resolve() and compare with resolved paths. It "
                     f"says no to {str(path)!r} and yes to {str(other)!r}, the same file"
                 )
-        except TooManyPathsError as error:
-            return str(error)
         except Exception as error:
             return f"kept, since keep= raised {error!r:.100}"
         self._result.kept_as = str(other)
@@ -55,7 +53,7 @@ class Keep:
             for depth in range(len(inside) + 1)
             for start in self._spellings.get(inside[:depth], ())
         )
-        next(paths)  # as it was given
+        next(paths)  # the first spelling is the given one
         return (start.joinpath(*rest) for start, rest in paths)
 
     def _knows(self, path: Path) -> bool:

@@ -17,7 +17,7 @@ from ._table import KEYS, Row, Table
 if TYPE_CHECKING:
     from ._memory import Memory
 
-_ROWS_IN_PAGE = 4096
+_ROWS_IN_PAGE = 1024
 _OTHER_SIDE = {"a": "b", "b": "a"}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ._aliases import Names, names_below
+from ._aliases import Names, names_below, target_of
 from ._disk import home_folders
 from ._places import code_folders
 
@@ -23,10 +23,10 @@ def spellings(root: str) -> dict[Names, list[Path]]:
     found: dict[Names, list[Path]] = {(): [given, real, *in_part]}
     starts = [*home_folders(), *sorted(code_folders(root)), str(given.parent)]
     for link in _links_near([Path(start) for start in starts if os.path.isabs(start)]):
-        if target := names_below(str(real), link):
-            found.setdefault(target, []).append(link)
-        elif real.is_relative_to(above := os.path.realpath(link)):
-            found[()].append(link / real.relative_to(above))
+        if names := names_below(str(real), target := target_of(link)):
+            found.setdefault(names, []).append(link)
+        elif real.is_relative_to(target):
+            found[()].append(link / real.relative_to(target))
     return {target: list(dict.fromkeys(paths)) for target, paths in found.items()}
 
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
 from typing import TYPE_CHECKING
 
+from ._disk import Directory
 from ._rules import Rules
 from ._saved_table import SavedTable
 from ._table import Table
@@ -15,7 +19,7 @@ from ._table import Table
 if TYPE_CHECKING:
     from ._memory import Memory
 
-LOOK_AHEAD = 128
+_LOOK_AHEAD = 256
 """So many files share one write to the memory."""
 _NOTICE_SECONDS = 2.0
 """A take begins within this time of its notice. As long again allows for a file server's clock."""
@@ -32,13 +36,16 @@ class Stamps:
         self._announced_at = 0.0
         self._taken = Table()
 
-    def announce(self, facts: os.stat_result, upcoming: Iterable[os.stat_result]) -> None:
-        """Before a name is taken. `upcoming` is read only if the memory has to be written."""
+    def __bool__(self) -> bool:
+        return bool(self._notices)
+
+    def announce(self, facts: os.stat_result, upcoming: Iterable[str]) -> None:
+        """Before a name is taken. The paths of the next are read if the memory must be written."""
         if facts.st_nlink == 1 or self._rules.dry_run:
             return
         if _key(facts) in self._announced and time.time() < self._announced_at + _NOTICE_SECONDS:
             return
-        files = {_key(file): file for file in (facts, *upcoming) if file.st_nlink > 1}
+        files = {_key(file): file for file in (facts, *self._look_at(upcoming)) if _is_linked(file)}
         self._announced, self._announced_at = set(files), time.time()
         until = math.ceil(self._announced_at + 2 * _NOTICE_SECONDS)
         for key, file in files.items():
@@ -54,19 +61,28 @@ class Stamps:
             return 0
         return facts.st_size
 
-    def note_taken(self, facts: os.stat_result) -> None:
+    def note_taken(self, facts: os.stat_result, names: int = 1) -> None:
         if facts.st_nlink > 1:
-            self._taken.put(_key(facts))
+            self._taken.put(key := _key(facts))
+            if self._rules.trash is None and (notice := self._notices.get(key)):
+                self._notices.put(key, notice[0], max(0, facts.st_nlink - names), notice[2])
 
-    def end_sweep(self) -> None:
+    def forget(self, before: float = math.inf) -> None:
         if self._notices and not self._rules.dry_run:
-            self._notices.save_only(())
+            rows = self._notices.drain()
+            self._notices.save_only((key, row) for key, row in rows if row[2] >= before)
 
     def date(self, facts: os.stat_result) -> float:
         return min(self._rules.date(facts), self._ctime(facts))
 
     def dates(self, files: Sequence[os.stat_result]) -> list[float]:
         return list(map(self.date, files)) if self._notices else self._rules.dates(files)
+
+    def _look_at(self, paths: Iterable[str]) -> Iterator[os.stat_result]:
+        with suppress(OSError), closing(Directory(self._rules.root)) as root:
+            for path in islice(paths, _LOOK_AHEAD):
+                with suppress(OSError):
+                    yield root.lstat(path)
 
     def _ctime(self, facts: os.stat_result) -> float:
         """A new link, or a move back from the trash, is an arrival after all."""
@@ -75,6 +91,10 @@ class Stamps:
             if facts.st_nlink <= links and facts.st_ctime <= until:
                 return float(ctime)
         return facts.st_ctime
+
+
+def _is_linked(facts: os.stat_result) -> bool:
+    return facts.st_nlink > 1 and stat.S_ISREG(facts.st_mode)
 
 
 def _key(facts: os.stat_result) -> int:

@@ -7,9 +7,8 @@ import os
 import stat
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from enum import StrEnum
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from .._model.durations import describe_duration
@@ -22,7 +21,7 @@ from ._oldest import FIRST, Candidate
 from ._result import CleanupResult
 from ._rules import Rules
 from ._sizes import describe_size
-from ._stamps import LOOK_AHEAD, Stamps
+from ._stamps import Stamps
 from ._survey import Survey
 from ._table import Table
 from ._trash import Place, Trash
@@ -113,7 +112,7 @@ class Sweep:
 
     def _stages(self) -> Generator[None, None, None]:
         # Sizes from an earlier run are no ground for deleting: files may have gone since.
-        is_measured = self._stage is not Stage.SIZE and not self._place
+        is_measured = sees_all = self._stage is not Stage.SIZE and not self._place
         if self._stage is Stage.TRASH:
             yield from self._disposer.empty_trash(self._now)
             self._stage = Stage.AGE
@@ -122,7 +121,8 @@ class Sweep:
             self._stage = Stage.SIZE
         if self._rules.max_size is not None:
             yield from self._fit(self._rules.max_size, is_measured)
-        self._stamps.end_sweep()
+        # What a resumed walk has passed by is left to the next sweep.
+        self._stamps.forget(before=math.inf if sees_all else self._began)
         self._disposer.check_room()
         self.result.is_final = True
 
@@ -151,6 +151,7 @@ class Sweep:
         rules, pending, anchor = self._rules, iter(folder.files), folder.directory.anchor
         cutoff, is_capped = self._cutoff, rules.max_size is not None
         spares_by_name = not is_capped and (rules.wanted or rules.excluded)
+        stamps, has_stamps = self._stamps, bool(self._stamps)
         names, files = [], []
         for name in pending:
             if spares_by_name and rules.protects_file(folder.names, name):
@@ -161,8 +162,10 @@ class Sweep:
                 if not (is_gone(error) or folder.is_protected):
                     self.result.add_error(folder.prefix + name, error.strerror)
                 continue
-            if facts.st_mtime < cutoff or facts.st_ctime < cutoff:
+            is_old = facts.st_mtime < cutoff or facts.st_ctime < cutoff
+            if is_old or (has_stamps and stamps.date(facts) < cutoff):
                 self._expire(folder, name, facts)
+                has_stamps = has_stamps or bool(stamps)
                 if time.monotonic() >= self._deadline:
                     break
             elif is_capped:
@@ -191,7 +194,8 @@ class Sweep:
         if self._arrivals is not None and not folder.gone:
             self._arrivals.save_early()
         bytes_stuck = self.result.bytes_stuck
-        paths, upcoming = [(*folder.names, name)], self._expired_in(folder)
+        assert self._walk is not None
+        paths, upcoming = [(*folder.names, name)], self._walk.upcoming()
         if self._disposer.take(lambda _: folder.directory, paths, facts, upcoming):
             return True
         if facts.st_nlink > 1 and self.result.bytes_stuck > bytes_stuck:
@@ -199,14 +203,6 @@ class Sweep:
                 self.result.bytes_stuck = bytes_stuck
             self._stuck.put(facts.st_ino)
         return False
-
-    def _expired_in(self, folder: Folder) -> Iterator[os.stat_result]:
-        for name in folder.files:
-            with suppress(OSError):
-                if self._is_expired(
-                    folder, self._stamps.date(facts := folder.directory.lstat(name))
-                ):
-                    yield facts
 
     def _is_expired(self, folder: Folder, date: float) -> bool:
         return date < self._cutoff and folder.arrival.latest < self._cutoff
@@ -305,11 +301,12 @@ class Sweep:
     def _take_for_size(self, descent: Descent, file: list[Candidate]) -> int:
         """Takes all of a file's names or none. Returns by how much the folder has shrunk."""
         date, _, size = file[0]
-        paths = list(map(_names_of, file))
+        paths = [tuple(untag(candidate)[1].split("/")) for candidate in file]
         if not size or any(map(self._is_protected, paths)):
             return 0
         if any(path[:-1] in self._survey.doubtful for path in paths):
-            self.result.bytes_stuck += size
+            if True not in map(self._disposer.spares, paths):
+                self.result.bytes_stuck += size
             return 0
         found = []
         for path in paths:
@@ -326,15 +323,11 @@ class Sweep:
         is_newer = self._stamps.date(facts) > date
         if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
-        if not self._disposer.take(descent.to, found, facts, self._next_in_line(descent)):
+        upcoming = (untag(candidate)[1] for candidate in self._survey.oldest.upcoming)
+        if not self._disposer.take(descent.to, found, facts, upcoming):
             return 0
         self.result.taken_for_size += len(found)
         return size
-
-    def _next_in_line(self, descent: Descent) -> Iterator[os.stat_result]:
-        for *folder, name in map(_names_of, islice(self._survey.oldest.upcoming, LOOK_AHEAD)):
-            with suppress(OSError):
-                yield descent.to(folder).lstat(name)
 
     def _why_no_fit(self, max_size: int) -> str:
         size = self._survey.size
@@ -353,7 +346,3 @@ class Sweep:
             f"the folder cannot be made to fit max_size ({describe_size(max_size)}): of the "
             f"{describe_size(size)} left, {' and '.join(causes)}"
         )
-
-
-def _names_of(candidate: Candidate) -> Names:
-    return tuple(untag(candidate)[1].split("/"))

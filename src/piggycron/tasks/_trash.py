@@ -16,12 +16,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count, islice
+from itertools import count
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ._disk import Descent, Directory, is_gone, is_placeholder
 from ._rules import Rules
-from ._stamps import LOOK_AHEAD, Stamps
+from ._stamps import Stamps
 
 if TYPE_CHECKING:
     from ._memory import Memory
@@ -58,7 +58,9 @@ class Trash:
         self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
         self._trash_for = rules.trash_for
         self._descent = Descent(path)
-        self._stamps = Stamps(rules._replace(by_arrival=True, trash=None), memory, self._prefix)
+        self._stamps = Stamps(
+            rules._replace(root=path, by_arrival=True, trash=None), memory, self._prefix
+        )
         self._day = ""
         self._list: BinaryIO | None = None
         self.place = Place()
@@ -138,7 +140,7 @@ class Trash:
                 if not dry_run:
                     self._remove_empty(names[:-1])
                 yield "/".join(names), outcome
-            self._stamps.end_sweep()
+            self._stamps.forget()
 
     def abandoned_day(self, now: float) -> str | None:
         """The oldest that another task listed and should long since have emptied."""
@@ -203,13 +205,10 @@ class Trash:
         self._stamps.note_taken(facts)
         return size
 
-    def _next_in_list(self) -> Iterator[os.stat_result]:
-        path = os.path.join(self.path, self.place.name)
-        with open(path, "rb") as file, closing(Descent(self.path)) as descent:
+    def _next_in_list(self) -> Iterator[str]:
+        with open(os.path.join(self.path, self.place.name), "rb") as file:
             file.seek(self.place.offset)
-            for _, _, *folder, name in filter(None, map(_parse, islice(file, LOOK_AHEAD))):
-                with suppress(OSError):
-                    yield descent.to(folder).lstat(name)
+            yield from ("/".join(entry[2:]) for entry in map(_parse, file) if entry)
 
     def _remove_empty(self, folders: list[str]) -> None:
         with suppress(OSError):  # at the first that is not empty

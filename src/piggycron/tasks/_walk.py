@@ -111,6 +111,20 @@ class Walk:
             folder.files, folder.subfolders = files, subfolders
             folder.skip(seen if self._rules.dry_run else seen - gone)
 
+    def upcoming(self) -> Iterator[str]:
+        """The paths that it will come to next, as far as it has listed them or their folders."""
+        for folder in reversed(self._open):
+            yield from (folder.prefix + name for name in folder.files)
+            for name in reversed(folder.subfolders):
+                yield from self._paths_in(folder.prefix + name)
+
+    def _paths_in(self, path: str) -> Iterator[str]:
+        with suppress(OSError), os.scandir(os.path.join(self._rules.root, path)) as entries:
+            for entry in entries:
+                yield (below := f"{path}/{entry.name}")
+                if entry.is_dir(follow_symlinks=False):
+                    yield from self._paths_in(below)
+
     def close(self) -> None:
         while self._open:
             self._open.pop().close()
