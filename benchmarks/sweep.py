@@ -102,7 +102,7 @@ def memory(what, root, files):
 
 
 def sweep(folder):
-    for count, width in ((100_000, 100), (100_000, 100_000), (1_000_000, 1000)):
+    for count, width in ((50_000, 1), (100_000, 100), (100_000, 100_000), (1_000_000, 1000)):
         root = folder / f"{count}-{width}"
         plant(root, count, width)
         compare(f"{count:,} files, {width:,} a folder, none old", count, 5, root, DAY)
@@ -111,6 +111,13 @@ def sweep(folder):
     root = folder / "old"
     replant = lambda: (plant(root, 50_000, 1000), time.sleep(0.1))  # noqa: E731
     compare("50,000 files, 1,000 a folder, all old", 50_000, 3, root, 0.05, replant)
+
+    def plant_with_backup():
+        plant(root, 50_000, 1000)
+        shutil.copytree(root, folder / f"backup{time.time_ns()}", copy_function=os.link)
+        time.sleep(0.1)
+
+    compare("  each with a hard link in a backup", 50_000, 3, root, 0.05, plant_with_backup)
 
     def plant_two_halves():
         shutil.rmtree(root)

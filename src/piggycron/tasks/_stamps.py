@@ -32,12 +32,11 @@ class Stamps:
         self._rules = rules
         self._notices = SavedTable("dII", memory, name)
         """A file's ctime before. It holds if at most so many links are left, up to such a time."""
+        self.in_use = bool(self._notices)
+        """Whether any name has been taken. Until then, a file costs next to nothing here."""
         self._announced: set[int] = set()
         self._announced_at = 0.0
         self._taken = Table()
-
-    def __bool__(self) -> bool:
-        return bool(self._notices)
 
     def announce(self, facts: os.stat_result, upcoming: Iterable[str]) -> None:
         """Before a name is taken. The paths of the next are read if the memory must be written."""
@@ -57,12 +56,13 @@ class Stamps:
 
     def count(self, facts: os.stat_result) -> int:
         """The bytes that go with this name: none if another of the file's has gone before it."""
-        if (self._taken and _key(facts) in self._taken) or self._ctime(facts) < facts.st_ctime:
+        if self.in_use and (_key(facts) in self._taken or self._ctime(facts) < facts.st_ctime):
             return 0
         return facts.st_size
 
     def note_taken(self, facts: os.stat_result, names: int = 1) -> None:
         if facts.st_nlink > 1:
+            self.in_use = True
             self._taken.put(key := _key(facts))
             if self._rules.trash is None and (notice := self._notices.get(key)):
                 self._notices.put(key, notice[0], max(0, facts.st_nlink - names), notice[2])
@@ -73,10 +73,11 @@ class Stamps:
             self._notices.save_only((key, row) for key, row in rows if row[2] >= before)
 
     def date(self, facts: os.stat_result) -> float:
-        return min(self._rules.date(facts), self._ctime(facts))
+        date = self._rules.date(facts)
+        return min(date, self._ctime(facts)) if self.in_use else date
 
     def dates(self, files: Sequence[os.stat_result]) -> list[float]:
-        return list(map(self.date, files)) if self._notices else self._rules.dates(files)
+        return list(map(self.date, files)) if self.in_use else self._rules.dates(files)
 
     def _look_at(self, paths: Iterable[str]) -> Iterator[os.stat_result]:
         with suppress(OSError), closing(Directory(self._rules.root)) as root:
@@ -86,7 +87,7 @@ class Stamps:
 
     def _ctime(self, facts: os.stat_result) -> float:
         """A new link, or a move back from the trash, is an arrival after all."""
-        if self._notices and (notice := self._notices.get(_key(facts))):
+        if notice := self._notices.get(_key(facts)):
             ctime, links, until = notice
             if facts.st_nlink <= links and facts.st_ctime <= until:
                 return float(ctime)

@@ -151,8 +151,7 @@ class Sweep:
         rules, pending, anchor = self._rules, iter(folder.files), folder.directory.anchor
         cutoff, is_capped = self._cutoff, rules.max_size is not None
         spares_by_name = not is_capped and (rules.wanted or rules.excluded)
-        stamps, has_stamps = self._stamps, bool(self._stamps)
-        names, files = [], []
+        stamps, names, files = self._stamps, [], []
         for name in pending:
             if spares_by_name and rules.protects_file(folder.names, name):
                 continue
@@ -162,10 +161,12 @@ class Sweep:
                 if not (is_gone(error) or folder.is_protected):
                     self.result.add_error(folder.prefix + name, error.strerror)
                 continue
-            is_old = facts.st_mtime < cutoff or facts.st_ctime < cutoff
-            if is_old or (has_stamps and stamps.date(facts) < cutoff):
+            if (
+                facts.st_mtime < cutoff
+                or facts.st_ctime < cutoff
+                or (stamps.in_use and stamps.date(facts) < cutoff)
+            ):
                 self._expire(folder, name, facts)
-                has_stamps = has_stamps or bool(stamps)
                 if time.monotonic() >= self._deadline:
                     break
             elif is_capped:
