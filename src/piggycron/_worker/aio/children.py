@@ -56,9 +56,8 @@ class Children:
 
     def note(self) -> set[Any]:
         """Give the run's pending tasks, and keep the ties between them that a cancel undoes."""
-        tasks = {one for one in asyncio.all_tasks() if stems_from(self._control, one)} - {
-            self._main
-        }
+        tasks = {one for one in asyncio.all_tasks() if stems_from(self._control, one)}
+        tasks.discard(self._main)
         for task in filter(None, [*tasks, self._main]):
             self._frames.setdefault(task, set()).update(frames_of(task))
         for task in tasks:
