@@ -254,6 +254,38 @@ def test_names_that_a_resumed_walk_passes_by_go_at_the_next_sweep(uploads, monke
     assert files(uploads) == []
 
 
+@pytest.mark.parametrize("name", ["z", "(z)"])
+def test_a_kill_between_two_names_keeps_the_place_of_the_one_moved_in_last(uploads, tmp_path, name):
+    def kill_after_first_name(path, from_trash):
+        if path == "!album/first":
+            raise SystemExit
+
+    def sweep(max_size, on_file=None):
+        rules = {"older_than": "1d", "max_size": max_size, "min_age": "1ms"}
+        return closing(Sweep(delete_old_files(uploads, **rules)._rules, memory, on_file))
+
+    plant(tmp_path, "!album/file")
+    link(tmp_path, "!album/file", "!album/again")
+    plant(uploads, name)
+    link(tmp_path, f"uploads/{name}", "!album/first")
+    moment()
+    plant(uploads, "older")
+    moment()
+    (tmp_path / "!album").rename(uploads / "!album")
+    memory, states = Notes(), []
+    with sweep("1 GB") as first:
+        first.advance(60)
+    moment()
+    plant(uploads, "newest")
+    moment()
+    with sweep("10 B", kill_after_first_name) as killed, pytest.raises(SystemExit):
+        states.extend(killed.advance(0) for _ in range(100))
+    with sweep("10 B") as resumed:
+        resumed.adopt(states[-1])
+        resumed.advance(60)
+    assert files(uploads) == ["newest"]
+
+
 def test_both_names_of_a_file_dated_years_ahead_go(uploads, monkeypatch):
     plant(uploads, "a")
     os.utime(uploads / "a", (4e9, 4e9))

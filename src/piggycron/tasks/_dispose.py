@@ -47,11 +47,12 @@ class Disposer:
         paths: Sequence[Names],
         facts: os.stat_result,
         upcoming: Iterable[str],
+        since: float = 0,
     ) -> bool:
         """Whether these names of one file have gone. All are checked before any is taken."""
         if self._may_spare and self._is_spared(paths, facts):
             return False
-        self._stamps.announce(facts, upcoming)
+        self._stamps.announce(facts, upcoming, since)
         has_others = len(paths) > 1
         for path in paths if self._may_spare or facts.st_nlink > 1 else ():
             try:

@@ -8,6 +8,9 @@ from array import array
 from ._oldest import Candidate
 from ._table import Row, Table
 
+_TAG = "\x01//"
+"""No real path starts so. It sorts first, so a name that loses its tag is still to come."""
+
 
 class Links:
     """By inode: how many names a file has in the folder, and when the last was moved in."""
@@ -43,12 +46,12 @@ class Links:
 
 
 def tag(path: str, inode: int) -> str:
-    """A path that sorts beside the file's other names. No real one starts with a slash."""
-    return f"/{inode}/{path}"
+    """A path that sorts beside the file's other names."""
+    return f"{_TAG}{inode}/{path}"
 
 
 def untag(candidate: Candidate) -> tuple[int | None, str]:
-    if (path := candidate[1])[0] != "/":
+    if not (path := candidate[1]).startswith(_TAG):
         return None, path
-    _, inode, path = path.split("/", 2)
+    inode, path = path.removeprefix(_TAG).split("/", 1)
     return int(inode), path

@@ -38,11 +38,15 @@ class Stamps:
         self._announced_at = 0.0
         self._taken = Table()
 
-    def announce(self, facts: os.stat_result, upcoming: Iterable[str]) -> None:
-        """Before a name is taken. The paths of the next are read if the memory must be written."""
+    def announce(self, facts: os.stat_result, upcoming: Iterable[str], since: float = 0) -> None:
+        """Before a name is taken. The paths of the next are read if the memory must be written.
+
+        The names that are left get an age from `since`, if that is later than their own.
+        """
         if facts.st_nlink == 1 or self._rules.dry_run:
             return
-        if _key(facts) in self._announced and time.time() < self._announced_at + _NOTICE_SECONDS:
+        own, is_fresh = _key(facts), time.time() < self._announced_at + _NOTICE_SECONDS
+        if own in self._announced and is_fresh and since <= self._ctime(facts):
             return
         files = {_key(file): file for file in (facts, *self._look_at(upcoming)) if _is_linked(file)}
         self._announced, self._announced_at = set(files), time.time()
@@ -51,6 +55,7 @@ class Stamps:
             # Only a lost link shows that a stamp is ours, unless the file has such a stamp already.
             ctime = self._ctime(file)
             loses_link = self._rules.trash is None and ctime == file.st_ctime
+            ctime = max(ctime, since) if key == own else ctime
             self._notices.note(key, ctime, file.st_nlink - loses_link, until)
         self._notices.save()
 

@@ -325,7 +325,8 @@ class Sweep:
         if is_newer or facts.st_size != size or not stat.S_ISREG(facts.st_mode):
             return size - facts.st_size  # it is no longer the file that was chosen
         upcoming = (untag(candidate)[1] for candidate in self._survey.oldest.upcoming)
-        if not self._disposer.take(descent.to, found, facts, upcoming):
+        since = date if len(found) > 1 else 0  # a name that a kill leaves keeps this place in line
+        if not self._disposer.take(descent.to, found, facts, upcoming, since):
             return 0
         self.result.taken_for_size += len(found)
         return size
