@@ -49,8 +49,6 @@ class Awaiter:
         self._loop_thread: int | None = None
         self._outcome: Future[Any] = Future()
         self._has_begun = False
-        self._abandoned: list[Any] = []
-        """The futures that the task was waiting for when it was cancelled."""
 
     def wait_for(self, awaitable: Awaitable[Any]) -> Any:
         control, loop = self._control, self._control.terms.loop
@@ -68,7 +66,7 @@ class Awaiter:
                 asyncio.run(supervising)
         finally:
             control.awaiting = outer
-        waiters.wait_for_threads(self._abandoned + self._children.abandoned)
+        waiters.wait_for_threads(self._children.abandoned)
         if not self._outcome.done():
             raise self._stop_part_way(Stop(Outcome.STOPPED, _LOOP_ENDED))
         result, error = self._outcome.result()
@@ -146,7 +144,7 @@ class Awaiter:
         self._cut(Stop(Outcome.STOPPED, _LOOP_ENDED), in_threads)
 
     def _cut(self, reason: Stop, abandoned: list[Any]) -> None:
-        self._abandoned += abandoned
+        self._children.abandoned += abandoned
         self.branches.cut(self._stop_part_way(reason))
 
     def _stop_part_way(self, reason: Stop) -> Stop:

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 from ..runlog import Excerpt
 from .branches import Branches
 from .holdings import Holding, Survey, count_references, registry_of
-from .waiters import callbacks_of, frames_of, is_awaited_by, is_task, name_of, waiters
+from .waiters import callbacks_of, is_awaited_by, is_task, name_of, waiters
 
 _MOST_CHARACTERS = 1_000_000
 _MOST_CREDIT, _CREDIT_PER_TASK, _CREDIT_PER_POLL = 50_000, 200, 2000
@@ -164,7 +164,7 @@ class Backlog:
         if held.thing not in self._holdings:
             self._survey()
         self._note_holder(held)
-        registry = registry_of(held.thing)
+        registry = registry_of(held.thing)  # only now, or the survey would count this variable
         if held.parent and id(registry) in self._entered:
             self._registries[id(registry)] = registry, held.parent
         else:
@@ -247,7 +247,7 @@ def _shows_a_keeper(task: Any) -> bool:
     """One that lets go when the task ends, so that its references no longer tell."""
     if any(not (name_of(one) or _is_ours(one)) for one in callbacks_of(task)):
         return True
-    for frame in islice(frames_of(task), 1):
+    if frame := _first_frame(task):
         attributes = gc.get_referents(frame.f_locals.get("self"))
         dicts = [frame.f_globals, *(one for one in attributes if type(one) is dict)]
         return any(one is task for one in attributes + gc.get_referents(*dicts))

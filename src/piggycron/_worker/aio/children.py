@@ -48,7 +48,7 @@ class Children:
         self._frames: dict[Any, set[FrameType]] = {}
         self._awaited: dict[Any, set[Any]] = {}
         self.abandoned: list[Any] = []
-        """The futures that they were waiting for when they were cancelled."""
+        """The futures that the run or its tasks were waiting for when they were cancelled."""
 
     @property
     def _main(self) -> Any:

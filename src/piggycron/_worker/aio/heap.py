@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from .waiters import is_task
+from .waiters import is_task, running_frames
 
 _MACHINERY = (
     *("asyncio.events", "asyncio.taskgroups", "asyncio.timeouts", "asyncio.tasks", "uvloop"),
@@ -69,7 +69,7 @@ def _contents(future: Any) -> list[object]:
 def roots_of_app() -> Iterator[object]:
     """Its modules, and its threads' variables, short of the calls that a loop or pool makes."""
     yield sys.modules
-    for innermost in sys._current_frames().values():  # noqa: SLF001
+    for innermost in running_frames():
         for frame, _ in reversed(list(traceback.walk_stack(innermost))):
             module = str(frame.f_globals.get("__name__"))
             if module.startswith(_MACHINERY) or frame.f_code.co_flags & inspect.CO_COROUTINE:

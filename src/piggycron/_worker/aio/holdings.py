@@ -23,7 +23,7 @@ from types import (
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from .waiters import callbacks_of, is_task, name_of, waiters
+from .waiters import callbacks_of, is_future, is_task, name_of, waiters
 
 _LARGE = 200
 _CALLS = (CoroutineType, FrameType, TracebackType, BaseException)
@@ -85,7 +85,7 @@ class Survey:
                 task.is_joined, task.holder = True, holder
             # Since Python 3.12, wait_for runs a coroutine in its caller's task.
             return tasks + self._count([getattr(thing, "cr_await", None)], holder)
-        parts = [] if issubclass(type(thing), asyncio.Future) else gc.get_referents(thing)
+        parts = [] if is_future(thing) else gc.get_referents(thing)
         if len(parts) > _LARGE and not any(map(is_task, parts[:8] + gc.get_referents(*parts[:8]))):
             self.cost += len(parts) // 50
             return []  # the run's data
@@ -143,7 +143,7 @@ def _parts_of(one: Any) -> list[Any]:
     kind = type(one)
     if kind is FunctionType:
         return [one.__closure__] if one.__qualname__.startswith("shield.") else []
-    if issubclass(kind, asyncio.Future):
+    if is_future(one):
         return [*getattr(one, "_children", ()), *callbacks_of(one)]
     if kind.__name__ == "TaskGroup":
         return list(getattr(one, "_tasks", ()))

@@ -42,7 +42,7 @@ def futures_awaited_by(is_ours: Callable[[Any], bool]) -> list[Any]:
 
 def futures_in_threads_of(loop: asyncio.AbstractEventLoop) -> list[Any]:
     def is_of_loop(one: Any) -> bool:
-        return _is_future(one) and one.get_loop() is loop
+        return is_future(one) and one.get_loop() is loop
 
     return [future for future in all_served() if any(map(is_of_loop, waiters(future)))]
 
@@ -72,7 +72,7 @@ def waiters(future: object) -> Iterator[Any]:
 def _held_by(one: Any) -> Iterable[object]:
     """It goes by type, since asking a proxy for its class would run a site's code."""
     kind = type(one)
-    if issubclass(kind, asyncio.Future):
+    if is_future(one):
         return callbacks_of(one) + _blocked_by(one) if is_task(one) else callbacks_of(one)
     if kind is Future:
         return getattr(one, "_done_callbacks", ())
@@ -98,7 +98,7 @@ def _blocked_by(task: Any) -> list[object]:
         return []
     frame = coroutine.cr_frame
     result = frame.f_locals.get("call_result") if frame else None
-    for innermost in sys._current_frames().values():  # noqa: SLF001
+    for innermost in running_frames():
         for outer, _ in traceback.walk_stack(innermost):
             is_call = outer.f_code.co_qualname == "AsyncToSync.__call__"
             if result and is_call and outer.f_locals.get("call_result") is result:
@@ -115,7 +115,7 @@ def served_in(frame: FrameType) -> Iterator[object]:
 
 def calls_given_up_in(run: object) -> Iterator[object]:
     """Those that go on in a pool after the run has cancelled them itself, as `wait_for` does."""
-    for frame in sys._current_frames().values():  # noqa: SLF001
+    for frame in running_frames():
         held = []
         for names in _variables_of_pool(frame):
             held += [names.get("context"), *getattr(names.get("self"), "__dict__", {}).values()]
@@ -127,7 +127,7 @@ def calls_given_up_in(run: object) -> Iterator[object]:
 
 def _is_given_up(future: object) -> bool:
     """Whether asyncio was waiting for it, and is no longer. AnyIO's is an asyncio future itself."""
-    futures = list(filter(_is_future, waiters(future)))
+    futures = list(filter(is_future, waiters(future)))
     return bool(futures) and all(one is future or one.done() for one in futures)
 
 
@@ -137,13 +137,17 @@ def _variables_of_pool(frame: FrameType) -> Iterator[Any]:
             yield outer.f_locals
 
 
-def _is_future(one: object) -> bool:
+def is_future(one: object) -> bool:
     return issubclass(type(one), asyncio.Future)
 
 
 def all_served() -> list[object]:
-    frames = sys._current_frames().values()  # noqa: SLF001
-    return [future for frame in frames for future in served_in(frame)]
+    return [future for frame in running_frames() for future in served_in(frame)]
+
+
+def running_frames() -> Iterable[FrameType]:
+    """The innermost of each thread."""
+    return sys._current_frames().values()  # noqa: SLF001
 
 
 def is_task(one: object) -> bool:
