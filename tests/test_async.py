@@ -327,6 +327,17 @@ def test_a_plain_task_gets_the_records_of_async_to_sync(scheduler, start, logger
     assert finish(scheduler, start).log.split() == ["thread", "task"]
 
 
+def test_a_plain_task_gets_the_records_of_a_thread_that_async_to_sync_awaits(
+    scheduler, start, logger
+):
+    async def say():
+        asyncio.get_running_loop().call_soon((is_awaited := threading.Event()).set)
+        await asyncio.to_thread(lambda: is_awaited.wait(30) and logger.warning("thread"))
+
+    scheduler.add(lambda: async_to_sync(say)(), name="task").schedule()
+    assert finish(scheduler, start).log == "thread\n"
+
+
 @pytest.mark.parametrize("start", ["app's loop"], indirect=True)
 @pytest.mark.parametrize("outlasts_run", [True, False])
 def test_a_shared_task_that_a_run_starts_puts_nobodys_records_in_its_log(

@@ -26,9 +26,9 @@ def log_if_own(control: Control, log: Callable[[str], None], line: str) -> None:
     if loop := running_loop():
         caller: object = asyncio.current_task()  # None in a callback, as of a connection
     else:
-        loop, caller = app_loop, _caller_of_thread(control)
-        if caller is None:
+        if (caller := _caller_of_thread(control)) is None:
             return log(line)
+        loop = next((one.get_loop() for one in waiters(caller) if is_task(one)), app_loop)
     if loop is not app_loop and any(map(_ends_its_loop, waiters(caller))):
         return log(line)
     if awaiter is None or awaiter.loop is None:
