@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from types import SimpleNamespace
 
 import pytest
@@ -109,12 +110,6 @@ async def in_an_object(child, other):
     await batch.task
 
 
-async def in_an_early_gather(child, other):
-    results = asyncio.gather(child(), return_exceptions=True)
-    await other()
-    await results
-
-
 async def in_a_group(child, other):
     async with asyncio.TaskGroup() as group:
         group.create_task(child())
@@ -137,17 +132,32 @@ async def in_a_gather_of_a_child(child, other):
     await in_a_variable(lambda: beside_in_gather(child, turns), other)
 
 
-FORMS = [
+async def in_a_gather_of_a_branch(child, other):
+    await asyncio.gather(beside_in_gather(child, turns), other())
+
+
+async def in_a_gather_of_a_group(child, other):
+    await in_a_group(lambda: beside_in_gather(child, turns), other)
+
+
+async def in_an_as_completed_of_a_branch(child, other):
+    await beside_in_gather(lambda: between_results(child, asyncio.Event().wait), other)
+
+
+AWAITED_NOW = [
     beside_in_gather,
     beside_in_gather_of_tasks,
-    beside_in_wait,
     beside_in_as_completed,
     between_results,
+    in_a_group,
+    in_a_gather_of_a_branch,
+    in_a_gather_of_a_group,
+    in_an_as_completed_of_a_branch,
+]
+AWAITED_LATER = [
     in_a_variable,
     in_a_dict,
     in_an_object,
-    in_an_early_gather,
-    in_a_group,
     in_a_variable_of_a_child,
     in_a_variable_of_a_branch,
     in_a_variable_of_a_group,
@@ -165,7 +175,7 @@ async def end_as(outcome, scheduler):
 
 
 @pytest.mark.parametrize("outcome", ["failed", "deferred", "cancelled"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", AWAITED_NOW)
 def test_a_run_that_is_cut_short_ends_its_children_first(scheduler, loop, form, outcome):
     began, seen = asyncio.Event(), []
 
@@ -197,17 +207,15 @@ def test_children_end_too_if_the_function_catches_what_cut_it_short(scheduler, l
         try:
             await asyncio.sleep(600)
         finally:
+            await asyncio.sleep(0.1)
             ended.append(True)
 
-    async def attempt(form, outcome):
-        with suppress(OSError, asyncio.CancelledError):
-            await form(child, lambda: end_as(outcome, scheduler))
-
     async def task():
-        if how == "returns":
-            return await attempt(in_a_variable, "cancelled")
-        await attempt(beside_in_gather, "failed")
-        raise ValueError
+        outcome = "cancelled" if how == "returns" else "failed"
+        with suppress(OSError, asyncio.CancelledError):
+            await asyncio.gather(child(), end_as(outcome, scheduler))
+        if how == "fails later":
+            raise ValueError
 
     finish(scheduler, task)
     assert ended
@@ -221,7 +229,7 @@ async def given_up(child, other):
 
 
 @pytest.mark.parametrize(
-    "form", [beside_in_gather, in_a_variable, in_a_variable_of_a_child, given_up]
+    "form", [beside_in_gather, between_results, in_a_gather_of_a_branch, given_up]
 )
 @pytest.mark.parametrize("thread", THREADS)
 def test_a_run_lasts_as_long_as_the_thread_of_a_child(scheduler, loop, form, thread):
@@ -253,8 +261,7 @@ def check_it_fails_only_once_released(task, is_ending, release):
     assert wait_for(lambda: outcomes(task)) == ["failed"]
 
 
-@pytest.mark.parametrize("form", ["gather", "variables"])
-def test_a_run_lasts_as_long_as_its_call_in_a_pool(scheduler, loop, form):
+def test_a_run_lasts_as_long_as_its_call_in_a_pool(scheduler, loop):
     began, failed, release = asyncio.Event(), threading.Event(), threading.Event()
 
     def call():
@@ -267,11 +274,7 @@ def test_a_run_lasts_as_long_as_its_call_in_a_pool(scheduler, loop, form):
         raise OSError
 
     async def function():
-        if form == "gather":
-            await asyncio.gather(loop.run_in_executor(None, call), fail())
-        calls = [loop.run_in_executor(None, call)]
-        await fail()
-        await asyncio.gather(*calls)
+        await asyncio.gather(loop.run_in_executor(None, call), fail())
 
     check_it_fails_only_once_released(start(scheduler, function), failed.is_set, release)
 
@@ -289,13 +292,25 @@ def test_a_failed_gather_starts_no_more_of_its_calls_in_a_pool(scheduler, loop):
         check_it_fails_only_once_released(task, lambda: queued and queued[0].cancelled(), release)
 
 
+HOLDS = {
+    "variable": lambda task: turns(),
+    "wait": lambda task: asyncio.wait([task]),
+    "as_completed": lambda task: next(iter(asyncio.as_completed([task]))),
+    "shield": asyncio.shield,
+    "shield that timed out": lambda task: given_up_on(asyncio.shield(task)),
+}
+
+
+async def given_up_on(awaitable):
+    with suppress(TimeoutError):
+        await asyncio.wait_for(awaitable, 0.001)
+
+
 @pytest.mark.parametrize("outcome", ["failed", "cancelled"])
-@pytest.mark.parametrize(
-    "keeper", ["global", "object", "group", "request", "nobody", "shield", "shield that timed out"]
-)
-def test_a_task_that_is_not_the_runs_alone_goes_on(scheduler, loop, monkeypatch, keeper, outcome):
-    app, handed, release, done = SimpleNamespace(), asyncio.Queue(), asyncio.Event(), []
-    monkeypatch.setitem(globals(), "SENDER", None)
+@pytest.mark.parametrize("hold", HOLDS)
+def test_a_task_that_a_cancel_does_not_reach_goes_on(scheduler, loop, hold, outcome):
+    """It may be the app's, even if the run alone holds it by now."""
+    release, done = asyncio.Event(), []
 
     async def send():
         await release.wait()
@@ -306,47 +321,70 @@ def test_a_task_that_is_not_the_runs_alone_goes_on(scheduler, loop, monkeypatch,
             await asyncio.gather(send(), asyncio.to_thread(divmod, 1, 0))
         await beside_in_as_completed(send, lambda: in_a_variable(send, send))
 
-    async def request():
-        async with asyncio.TaskGroup() as app.group:
-            await (await handed.get())
-
     async def own():
         try:
             await asyncio.sleep(600)
         finally:
             done.append("own")
 
-    async def task():
-        mine = asyncio.create_task(own())
-        shared = (app.group if keeper == "group" else asyncio).create_task(sender())
+    async def end():
         await turns()
-        if keeper == "global":
-            globals()["SENDER"] = shared
-        elif keeper == "object":
-            app.tasks = {shared}
-        elif keeper == "request":
-            handed.put_nowait(shared)
-        elif keeper == "nobody":
-            del shared
-        elif keeper == "shield":
-            return await asyncio.gather(JOINS["shield"](shared), end_as(outcome, scheduler))
-        elif keeper == "shield that timed out":
-            await give_up_on(shared, scheduler, outcome)
         await end_as(outcome, scheduler)
-        return await mine
 
-    asyncio.run_coroutine_threadsafe(request(), loop)
-    wait_for(lambda: hasattr(app, "group"))
+    async def task():
+        shared = asyncio.create_task(sender())
+        await asyncio.gather(own(), HOLDS[hold](shared), end())
+
     assert finish(scheduler, task).outcome == outcome
     assert done == ["own"]
     loop.call_soon_threadsafe(release.set)
     wait_for(lambda: done.count("sent") == 4, 10)
 
 
-async def give_up_on(task, scheduler, outcome):
-    with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.shield(task), 0.001)
-    await end_as(outcome, scheduler)
+def test_the_loop_gets_its_task_factory_back_when_the_last_run_ends(scheduler, loop, say):
+    before, said, release = loop.get_task_factory(), [], asyncio.Event()
+
+    async def slow():
+        said.append(True)
+        await release.wait()
+        await in_a_variable(lambda: asyncio.to_thread(say, "own"), lambda: asyncio.sleep(0.05))
+
+    async def request():
+        return type(asyncio.create_task(turns(0)))
+
+    slow_task = scheduler.add(slow, name="slow")
+    slow_task.schedule()
+    scheduler.poke()
+    wait_for(lambda: said)
+    quick = start(scheduler, lambda: turns())
+    wait_for(lambda: outcomes(quick) == ["ok"])
+    assert asyncio.run_coroutine_threadsafe(request(), loop).result() is asyncio.Task
+    loop.call_soon_threadsafe(release.set)
+    settle(scheduler)
+    assert slow_task.history()[0].log == "own\n"
+    assert loop.get_task_factory() is before
+
+
+def test_a_task_factory_of_the_app_stays_and_a_gather_still_ends(scheduler, loop, say):
+    made = []
+
+    def factory(loop, coroutine, **options):
+        made.append(coroutine.__name__)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    async def child():
+        try:
+            await asyncio.sleep(600)
+        finally:
+            say("ended")
+
+    async def task():
+        await asyncio.gather(child(), end_as("failed", scheduler))
+
+    loop.set_task_factory(factory)
+    assert finish(scheduler, task).log == "ended\n"
+    assert "child" in made
+    assert loop.get_task_factory() is factory
 
 
 def test_a_run_that_returns_leaves_its_children_alone(scheduler, loop):
@@ -365,7 +403,7 @@ def test_a_run_that_returns_leaves_its_children_alone(scheduler, loop):
 
 
 @pytest.mark.parametrize("ends", ["long before", "just before", "after"])
-@pytest.mark.parametrize("form", [form for form in FORMS if form is not beside_in_wait])
+@pytest.mark.parametrize("form", [*AWAITED_NOW[:-1], *AWAITED_LATER])
 def test_the_log_has_the_records_of_a_child_that_is_awaited_later(scheduler, loop, say, form, ends):
     said = asyncio.Event()
 
@@ -398,8 +436,7 @@ def test_the_records_of_children_that_never_wait_keep_their_order(scheduler, loo
     assert finish(scheduler, task).log.split() == list("1234")
 
 
-@pytest.mark.parametrize("how", ["awaits it", "only holds it"])
-def test_what_was_held_back_is_stored_while_the_run_goes_on(scheduler, loop, say, how):
+def test_what_was_held_back_is_stored_once_the_run_awaits_it(scheduler, loop, say):
     release = asyncio.Event()
 
     async def child():
@@ -407,7 +444,7 @@ def test_what_was_held_back_is_stored_while_the_run_goes_on(scheduler, loop, say
         await release.wait()
 
     async def task():
-        await in_a_variable(child, turns if how == "awaits it" else release.wait)
+        await in_a_variable(child, turns)
 
     start(scheduler, task)
     wait_for(lambda: stored_logs(scheduler) == ["early\n"], 20)
@@ -425,7 +462,7 @@ def test_the_log_has_the_records_of_a_child_that_ends_with_the_run(scheduler, lo
             say("ended")
 
     async def task():
-        await in_a_variable(child, lambda: end_as(outcome, scheduler))
+        await beside_in_gather(child, lambda: end_as(outcome, scheduler))
 
     assert finish(scheduler, task).log.split() == ["began", "ended"]
 
@@ -460,25 +497,22 @@ def test_the_log_has_the_records_of_a_pool_of_workers(scheduler, loop, say):
         await queue.join()
         for worker in workers:
             worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
 
     assert sorted(finish(scheduler, task).log.split()) == list("12345")
 
 
-def test_the_log_has_the_records_of_children_that_leave_the_runs_own_set(scheduler, loop, say):
-    async def child(number, slots):
-        say("x")
-        await turns(1 + number % 7)
-        slots.release()
+@pytest.mark.parametrize("join", ["await", "gather", "wait_for", "shield", "as_completed"])
+def test_each_way_to_await_a_task_that_has_ended_gives_its_records(scheduler, loop, say, join):
+    async def child():
+        say("early")
 
     async def task():
-        tasks, slots = set(), asyncio.Semaphore(20)
-        for number in range(2000):
-            await slots.acquire()
-            tasks.add(started := asyncio.create_task(child(number, slots)))
-            started.add_done_callback(tasks.discard)
-        await asyncio.gather(*tasks)
+        started = asyncio.create_task(child())
+        await turns()
+        await JOINS[join](started)
 
-    assert finish(scheduler, task).log == "x\n" * 2000
+    assert finish(scheduler, task).log == "early\n"
 
 
 @pytest.mark.parametrize("pause", [1, 2, 10])
@@ -497,65 +531,35 @@ def test_the_log_has_the_records_of_thousands_of_children(scheduler, loop, say, 
     assert finish(scheduler, task).log == "x\n" * 9000
 
 
-@pytest.mark.parametrize("keeper", ["object", "list", "set", "set by name", "itself", "nobody"])
-def test_the_records_of_a_task_that_may_work_for_others_are_only_counted(
-    scheduler, loop, say, keeper
+@pytest.mark.parametrize("lets_go", ["as it begins", "as it ends", "never"])
+def test_the_records_of_a_task_that_the_run_never_awaits_are_only_counted(
+    scheduler, loop, say, lets_go
 ):
-    class Mailer:
-        async def send(self):
-            await in_a_variable(self.mail, turns)
-            await self.mail()
-            if keeper == "itself":
-                self.task = None
-            sent.set()
+    app = SimpleNamespace(sender=None)
 
-        async def mail(self):
-            say("a visitor's mail")
+    async def mail():
+        say("a visitor's mail")
 
-    mailer, listed, running, sent = Mailer(), [], set(), asyncio.Event()
+    async def send():
+        await turns(1)
+        if lets_go == "as it begins":
+            app.sender = None
+        await in_a_variable(mail, turns)
+        await mail()
+        if lets_go == "as it ends":
+            app.sender = None
+
+    async def request(sender):
+        await sender
 
     async def task():
-        shared, alias = asyncio.create_task(mailer.send()), listed
-        tasks = running if keeper == "set by name" else None
-        if keeper in ("object", "itself"):
-            mailer.task = shared
-        elif keeper == "list":
-            alias.append(shared)
-        elif keeper in ("set", "set by name"):
-            (running if tasks is None else tasks).add(shared)
-            shared.add_done_callback(running.discard)
-        else:
-            del shared
-        await sent.wait()
-        await turns()
+        sender = app.sender = asyncio.create_task(send())
+        loop.call_soon(loop.create_task, request(sender), context=Context())
+        while not sender.done():
+            await turns(1)
+        return sender.result(), sender.exception(), len(asyncio.all_tasks())
 
     assert finish(scheduler, task).log == "[records left out, as they may not be this run's: 2]\n"
-
-
-def test_a_lasting_task_that_the_app_holds_too_never_gets_into_the_log(
-    scheduler, loop, say, monkeypatch
-):
-    monkeypatch.setattr("piggycron._worker.aio.awaiting._SORT_SECONDS", 0)
-    senders, own_is_known = [], threading.Event()
-
-    async def forever(text):
-        say(text)
-        await asyncio.sleep(600)
-
-    async def function():
-        shared, own = (
-            asyncio.create_task(forever("a visitor's")),
-            asyncio.create_task(forever("own")),
-        )
-        senders.append(shared)
-        await asyncio.to_thread(own_is_known.wait, 30)
-        own.cancel()
-
-    task = start(scheduler, function)
-    wait_for(lambda: stored_logs(scheduler) == ["own\n"], 20)
-    own_is_known.set()
-    settle(scheduler)
-    assert task.history()[0].log == "own\n[records left out, as they may not be this run's: 1]\n"
 
 
 def test_what_is_held_back_is_bounded(scheduler, loop, say):

@@ -15,7 +15,6 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from ..._model.states import Outcome
 from ..._system import threads
@@ -27,11 +26,9 @@ from . import waiters
 from .backlog import Backlog
 from .branches import Branches
 from .children import Children
+from .factory import making_children
 
 _POLL_SECONDS = 0.05
-_SORT_SECONDS = 1.0
-_SORT_SHARE = 0.02
-"""Of the run's time, for reading the heap."""
 _LOOP_ENDED = "its event loop has ended; it goes on in another"
 
 
@@ -40,9 +37,7 @@ class Awaiter:
         self.branches = Branches(control.scope)
         self._backlog: Backlog | None = None
         self._children = Children(control, self.branches)
-        self._lasting: WeakSet[Any] = WeakSet()
-        """Tasks that the run alone holds, and does not await while they work, as in a pool."""
-        self._next_sort = time.monotonic() + _SORT_SECONDS
+        self.is_own = self._children.is_own
         self._control = control
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.loop: Any = None
@@ -77,14 +72,10 @@ class Awaiter:
     def is_on_loop(self) -> bool:
         return self._loop_thread == _thread.get_ident()
 
-    def is_own(self, task: object) -> bool:
-        """Whether this asyncio task is known to work for the run."""
-        return self.branches.includes(task) or task in self._children.own or task in self._lasting
-
     def hold_back(self, caller: object, line: str, log: Callable[[str], None]) -> None:
-        """Log it if, or when, its caller proves to be the run's own. Call it on the loop."""
+        """Log it if, or when, the run awaits its caller. Call it on the loop."""
         if not self._outcome.done():
-            self._backlog = self._backlog or Backlog(self.branches, self.is_own, log)
+            self._backlog = self._backlog or Backlog(self.is_own, log)
             self._backlog.add(caller, line)
 
     async def off_loop(self, work: Callable[[], Any]) -> Any:
@@ -104,14 +95,12 @@ class Awaiter:
                     return
 
     async def _supervise(self, awaitable: Awaitable[Any]) -> None:
-        self._loop_thread, branches = _thread.get_ident(), self.branches
-        self.loop, branches.supervisor = asyncio.get_running_loop(), asyncio.current_task()
-        task = asyncio.create_task(self._contain(awaitable))
+        self.loop, self._loop_thread = asyncio.get_running_loop(), _thread.get_ident()
+        branches = self.branches
+        task = asyncio.create_task(self._contain(awaitable, asyncio.current_task()))
         cancel_at, cancelled = math.inf, False
         try:
             while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
-                if self._backlog is not None and not branches.has_returned:
-                    await self._attend_to(self._backlog)
                 await self.off_loop(self._control.poll)
                 reason = self._control.reason_to_stop(budget=False)
                 if cancelled or task.done() or reason is None or reason.cancels_after is None:
@@ -120,8 +109,7 @@ class Awaiter:
                 if time.monotonic() >= cancel_at and (
                     reason.outcome == Outcome.TIMEOUT or not branches.has_unrepeatable
                 ):
-                    if not branches.has_returned:
-                        self._children.note()
+                    self._children.note_awaited()
                     self._cut(reason, waiters.futures_awaited_by(branches.includes))
                     cancelled = branches.has_returned or task.cancel()
         except asyncio.CancelledError:
@@ -130,13 +118,6 @@ class Awaiter:
             if not branches.has_returned:
                 task.cancel()
             raise
-
-    async def _attend_to(self, backlog: Backlog) -> None:
-        began = time.monotonic()
-        if began > self._next_sort and backlog.notice_lasting(began - _SORT_SECONDS):
-            self._lasting |= await Children(self._control, self.branches).sort(self.off_loop, [])
-            self._next_sort = began + max(_SORT_SECONDS, (time.monotonic() - began) / _SORT_SHARE)
-        backlog.poll()
 
     def _note_end_of_loop(self) -> None:
         """It has cancelled all of its tasks at once, so nothing shows which threads were ours."""
@@ -158,14 +139,14 @@ class Awaiter:
         control.stop(reason)
         return reason
 
-    async def _contain(self, awaitable: Awaitable[Any]) -> None:
+    async def _contain(self, awaitable: Awaitable[Any], supervisor: Any) -> None:
         """A task's SystemExit would otherwise end the app's loop."""
         outcome: tuple[Any, BaseException | None]
         self._has_begun, self.branches.base.branch = True, asyncio.current_task()
         waiters.origin.set(self._control)
-        supervisor = self.branches.supervisor
         try:
-            outcome = await awaitable, None
+            with making_children(self.loop):
+                outcome = await awaitable, None
         except BaseException as error:
             outcome = None, error
             if supervisor.cancelling():  # it may get its turn only after the run has ended
@@ -179,17 +160,15 @@ class Awaiter:
     async def _end(self, error: BaseException | None, *, is_loop_ending: bool) -> None:
         has_failed = error is not None and not is_clean_exit(error)
         is_cut_short = (has_failed or self._control.stopped) and not is_loop_ending
-        self.branches.error = error
         try:
             if is_cut_short:
-                self._children.note()
+                self._children.note_awaited()
             await self.branches.end()
             if is_cut_short:
-                await self._children.end(self.off_loop)
+                await self._children.end(error)
         finally:
             if self._backlog is not None:
-                await self._backlog.close()
-            self.branches.error = None
+                self._backlog.close()
 
 
 def _fulfil(errand: Future[Any], work: Callable[[], Any]) -> None:

@@ -55,9 +55,7 @@ def _caller_of_thread(control: Control) -> object:
         if not stems_from(control, running):
             return None
         # An eager task would end, and leave no trace of its starter, if this thread ended first.
-        may_be_eager = (
-            awaiter and loop.get_task_factory() and not is_awaited_by(running, awaiter.is_own)
-        )
+        may_be_eager = awaiter and not is_awaited_by(running, awaiter.is_own)
         if not (future and may_be_eager) or time.monotonic() > deadline:
             return running
         time.sleep(0.001)

@@ -21,10 +21,6 @@ class Branches:
         self.base = base
         self.has_returned = False
         """Whether the coroutine that they all stem from has ended."""
-        self.error: BaseException | None = None
-        """What ended it. The traceback still has its variables."""
-        self.supervisor: Any = None
-        """The asyncio task that awaits it."""
         self._under_way: set[Scope] = set()
         self._callers: list[Any] = []
         """The asyncio task of each call of `step` or `each` that has not ended."""
@@ -37,11 +33,6 @@ class Branches:
     @property
     def has_unrepeatable(self) -> bool:
         return any(scope.is_unrepeatable for scope in self._under_way)
-
-    @property
-    def tasks(self) -> list[Any]:
-        """The asyncio tasks that are in the run's function, or in a call of `step` or `each`."""
-        return [*self._callers] if self.has_returned else [self.base.branch, *self._callers]
 
     def includes(self, task: object) -> bool:
         """Whether the run cannot end while this asyncio task goes on as it is."""

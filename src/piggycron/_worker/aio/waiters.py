@@ -73,7 +73,8 @@ def _held_by(one: Any) -> Iterable[object]:
     """It goes by type, since asking a proxy for its class would run a site's code."""
     kind = type(one)
     if is_future(one):
-        return callbacks_of(one) + _blocked_by(one) if is_task(one) else callbacks_of(one)
+        callbacks = [callback for callback, _ in one._callbacks or ()]  # noqa: SLF001
+        return callbacks + _blocked_by(one) if is_task(one) else callbacks
     if kind is Future:
         return getattr(one, "_done_callbacks", ())
     if kind is FunctionType:
@@ -85,10 +86,6 @@ def _held_by(one: Any) -> Iterable[object]:
         held = gc.get_referents(one)
         return held + gc.get_referents(*(part for part in held if type(part) is dict))
     return ()
-
-
-def callbacks_of(future: Any) -> list[Any]:
-    return [callback for callback, _ in future._callbacks or ()]  # noqa: SLF001
 
 
 def _blocked_by(task: Any) -> list[object]:
@@ -168,10 +165,3 @@ def frames_of(task: Any) -> Iterator[FrameType]:
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame
         coroutine = coroutine.cr_await
-
-
-def name_of(callback: Any) -> str:
-    """Its qualified name if it is one of asyncio's own, as that of a gather is."""
-    is_function = type(callback) in (FunctionType, MethodType)
-    is_asyncios = is_function and str(callback.__module__).startswith("asyncio.")
-    return callback.__qualname__ if is_asyncios else ""
