@@ -286,6 +286,51 @@ def test_a_kill_between_two_names_keeps_the_place_of_the_one_moved_in_last(uploa
     assert files(uploads) == ["newest"]
 
 
+HOLDING_BACK = {
+    "keep": lambda names: {"keep": lambda path: path.parent.name in names},
+    "exclude": lambda names: {"exclude": names},
+    "patterns": lambda names: {"patterns": ["-", *(f"{n}/*" for n in "abcd" if n not in names)]},
+}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_names_that_stay_keep_their_age_in_later_sweeps(uploads, tmp_path, monkeypatch, seed):
+    rng, held, memory = random.Random(seed), list("abcd"), Notes()
+    plant(uploads, "a/f")
+    link(uploads, "a/f", "b/f", "c/f", "d/f", *["../backup/f"] * (seed % 2))
+    trash = {"trash": tmp_path / "trash", "trash_for": "1ms"} if seed % 3 else {}
+    list(delete_old_files(uploads, older_than=NEVER).legs(memory=memory))
+    now = moment() + DAY
+    rng.shuffle(held)
+    while held:
+        del held[: (released := rng.randint(0, 2))]
+        set_clock(monkeypatch, now := now + 0.0015)
+        rules = HOLDING_BACK[rng.choice(list(HOLDING_BACK))](held)
+        *_, result = delete_old_files(uploads, older_than="1d", **rules, **trash).legs(
+            memory=memory
+        )
+        assert files(uploads) == [f"{name}/f" for name in sorted(held)]
+        assert (result.bytes_trashed if trash else result.bytes_freed) == 10 * bool(released)
+    assert not [name for name in memory.texts if name.startswith("stamps")]
+
+
+def test_a_name_that_stays_keeps_its_place_in_line_for_the_size(twins):
+    delete_old_files(twins, older_than="1ms", patterns="a")()
+    moment()
+    delete_old_files(twins, older_than=NEVER, max_size="20 B", min_age="1ms")()
+    assert files(twins) == ["m", "n"]
+
+
+@pytest.mark.parametrize("change", [lambda path: path.chmod(0o600), lambda path: path.touch()])
+def test_a_name_that_stays_is_new_once_its_owner_changes_it(twins, monkeypatch, change):
+    set_clock(monkeypatch, moment() + DAY)
+    delete_old_files(twins, older_than="1d", patterns="z")()
+    moment()
+    change(twins / "a")
+    delete_old_files(twins, older_than="1d")()
+    assert files(twins) == ["a"]
+
+
 def test_both_names_of_a_file_dated_years_ahead_go(uploads, monkeypatch):
     plant(uploads, "a")
     os.utime(uploads / "a", (4e9, 4e9))

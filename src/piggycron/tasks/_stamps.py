@@ -9,12 +9,13 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ._disk import Directory
 from ._rules import Rules
 from ._saved_table import SavedTable
 from ._table import Table
+from ._walk import every_folder
 
 if TYPE_CHECKING:
     from ._memory import Memory
@@ -25,13 +26,27 @@ _NOTICE_SECONDS = 2.0
 """A take begins within this time of its notice. As long again allows for a file server's clock."""
 
 
+class _Notice(NamedTuple):
+    ctime: float
+    """The file's own, before our stamps."""
+    links: int
+    until: float
+    """It holds if at most so many links are left, and the file has no later stamp."""
+    untaken: float
+    """A later stamp shows that this sweep has taken one of the file's names."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is from an earlier sweep, which saw the stamp that it had made."""
+        return self.until == self.untaken
+
+
 class Stamps:
     """Each is announced to the memory before it is made, so a stop or a kill loses none."""
 
     def __init__(self, rules: Rules, memory: Memory, name: str) -> None:
         self._rules = rules
-        self._notices = SavedTable("dII", memory, name)
-        """A file's ctime before. It holds if at most so many links are left, up to such a time."""
+        self._notices = SavedTable("dIdd", memory, name)
         self.in_use = bool(self._notices)
         """Whether any name has been taken. Until then, a file costs next to nothing here."""
         self._announced: set[int] = set()
@@ -43,60 +58,102 @@ class Stamps:
 
         The names that are left get an age from `since`, if that is later than their own.
         """
-        if facts.st_nlink == 1 or self._rules.dry_run:
+        if facts.st_nlink > 1 and not self._rules.dry_run:
+            self._announce(facts, upcoming, since, is_take=True)
+
+    def announce_outside(self, facts: os.stat_result, upcoming: Iterable[str]) -> None:
+        """Before a name is deleted from the trash, while another may still be in the folder."""
+        if facts.st_nlink > 1 and not self._rules.dry_run and _key(facts) in self._notices:
+            self._announce(facts, upcoming, 0, is_take=False)
+
+    def count(self, facts: os.stat_result) -> int:
+        """The bytes that go with this name: none if another of the file's has gone before it."""
+        is_counted = self.in_use and (
+            _key(facts) in self._taken or self._untaken(facts) < facts.st_ctime
+        )
+        return 0 if is_counted else facts.st_size
+
+    def note_taken(self, facts: os.stat_result, names: int = 1) -> None:
+        if facts.st_nlink > 1:
+            self.in_use = True
+            self._taken.put(_key(facts))
+        if self.in_use and (row := self._notices.get(key := _key(facts))):
+            links = max(0, facts.st_nlink - names)
+            if self._rules.trash is None or not links:
+                self._notices.put(key, row[0], links, *row[2:])
+
+    def settle(self) -> None:
+        """At the end of a sweep, keep the notices of files that still have a name in the folder."""
+        if self._rules.dry_run or not self._notices:
             return
+        rows = self._notices.drain()
+        if any(notice.links and not notice.is_settled for notice in self._all_notices()):
+            left = self._settle_files_left()
+            self._notices.save_only((key, row) for key, row in rows if key in left)
+        elif not all(notice.links for notice in self._all_notices()):
+            self._notices.save_only((key, row) for key, row in rows if _Notice(*row).links)
+
+    def date(self, facts: os.stat_result) -> float:
+        date = self._rules.date(facts)
+        return min(date, notice.ctime) if self.in_use and (notice := self._notice(facts)) else date
+
+    def dates(self, files: Sequence[os.stat_result]) -> list[float]:
+        return list(map(self.date, files)) if self.in_use else self._rules.dates(files)
+
+    def _announce(
+        self, facts: os.stat_result, upcoming: Iterable[str], since: float, *, is_take: bool
+    ) -> None:
         own, is_fresh = _key(facts), time.time() < self._announced_at + _NOTICE_SECONDS
         if own in self._announced and is_fresh and since <= self._ctime(facts):
             return
         files = {_key(file): file for file in (facts, *self._look_at(upcoming)) if _is_linked(file)}
         self._announced, self._announced_at = set(files), time.time()
-        until = math.ceil(self._announced_at + 2 * _NOTICE_SECONDS)
+        until = self._announced_at + 2 * _NOTICE_SECONDS
         for key, file in files.items():
             # Only a lost link shows that a stamp is ours, unless the file has such a stamp already.
             ctime = self._ctime(file)
             loses_link = self._rules.trash is None and ctime == file.st_ctime
             ctime = max(ctime, since) if key == own else ctime
-            self._notices.note(key, ctime, file.st_nlink - loses_link, until)
+            untaken = self._untaken(file) if is_take else math.inf
+            self._notices.note(key, ctime, file.st_nlink - loses_link, until, untaken)
         self._notices.save()
 
-    def count(self, facts: os.stat_result) -> int:
-        """The bytes that go with this name: none if another of the file's has gone before it."""
-        if self.in_use and (_key(facts) in self._taken or self._ctime(facts) < facts.st_ctime):
-            return 0
-        return facts.st_size
-
-    def note_taken(self, facts: os.stat_result, names: int = 1) -> None:
-        if facts.st_nlink > 1:
-            self.in_use = True
-            self._taken.put(key := _key(facts))
-            if self._rules.trash is None and (notice := self._notices.get(key)):
-                self._notices.put(key, notice[0], max(0, facts.st_nlink - names), notice[2])
-
-    def forget(self, before: float = math.inf) -> None:
-        if self._notices and not self._rules.dry_run:
-            rows = self._notices.drain()
-            self._notices.save_only((key, row) for key, row in rows if row[2] >= before)
-
-    def date(self, facts: os.stat_result) -> float:
-        date = self._rules.date(facts)
-        return min(date, self._ctime(facts)) if self.in_use else date
-
-    def dates(self, files: Sequence[os.stat_result]) -> list[float]:
-        return list(map(self.date, files)) if self.in_use else self._rules.dates(files)
+    def _settle_files_left(self) -> Table:
+        """It takes a walk of its own, since the sweep's has passed some by and looks at few."""
+        left = Table()
+        with suppress(OSError):
+            for folder in every_folder(self._rules):
+                for facts in _look_in(folder.directory, folder.files):
+                    if (ctime := self._ctime(facts)) < (stamp := facts.st_ctime):
+                        left.put(key := _key(facts))
+                        self._notices.put(key, ctime, facts.st_nlink, stamp, stamp)
+        return left
 
     def _look_at(self, paths: Iterable[str]) -> Iterator[os.stat_result]:
         with suppress(OSError), closing(Directory(self._rules.root)) as root:
-            for path in islice(paths, _LOOK_AHEAD):
-                with suppress(OSError):
-                    yield root.lstat(path)
+            yield from _look_in(root, islice(paths, _LOOK_AHEAD))
+
+    def _all_notices(self) -> Iterator[_Notice]:
+        return map(_Notice._make, self._notices.rows())
+
+    def _notice(self, facts: os.stat_result) -> _Notice | None:
+        """A new link, or a move back from the trash, is an arrival after all."""
+        if (row := self._notices.get(_key(facts))) is None:
+            return None
+        notice = _Notice(*row)
+        return notice if facts.st_nlink <= notice.links and facts.st_ctime <= notice.until else None
 
     def _ctime(self, facts: os.stat_result) -> float:
-        """A new link, or a move back from the trash, is an arrival after all."""
-        if notice := self._notices.get(_key(facts)):
-            ctime, links, until = notice
-            if facts.st_nlink <= links and facts.st_ctime <= until:
-                return float(ctime)
-        return facts.st_ctime
+        return notice.ctime if (notice := self._notice(facts)) else facts.st_ctime
+
+    def _untaken(self, facts: os.stat_result) -> float:
+        return min(notice.untaken if (notice := self._notice(facts)) else math.inf, facts.st_ctime)
+
+
+def _look_in(directory: Directory, paths: Iterable[str]) -> Iterator[os.stat_result]:
+    for path in paths:
+        with suppress(OSError):
+            yield directory.lstat(path)
 
 
 def _is_linked(facts: os.stat_result) -> bool:

@@ -46,15 +46,15 @@ class Sweep:
         self._now = self._began = time.time()
         self._cutoff = self._now - rules.older_than
         self.result = CleanupResult(dry_run=rules.dry_run, max_size=rules.max_size)
-        self._trash = self._arrivals = None
-        if rules.trash is not None:
-            self._trash = Trash(rules.trash, rules, memory)
-            self.result.trash_for = describe_duration(rules.trash_for)
         with closing(open_root(rules.root)) as root:
             facts = root.stat()
+        self._stamps = Stamps(rules, memory, f"stamps of {facts.st_ino}")
+        self._trash = self._arrivals = None
+        if rules.trash is not None:
+            self._trash = Trash(rules.trash, rules, memory, self._stamps)
+            self.result.trash_for = describe_duration(rules.trash_for)
         if rules.by_arrival and rules.recursive:
             self._arrivals = Arrivals(memory, facts, rules.exclude)
-        self._stamps = Stamps(rules, memory, f"stamps of {facts.st_ino}")
         aliases = Aliases(rules, on_walked=self._renew_deadline)
         self._disposer = Disposer(rules, self.result, self._trash, aliases, self._stamps, on_file)
         self._stuck = Table()
@@ -112,7 +112,7 @@ class Sweep:
 
     def _stages(self) -> Generator[None, None, None]:
         # Sizes from an earlier run are no ground for deleting: files may have gone since.
-        is_measured = sees_all = self._stage is not Stage.SIZE and not self._place
+        is_measured = self._stage is not Stage.SIZE and not self._place
         if self._stage is Stage.TRASH:
             yield from self._disposer.empty_trash(self._now)
             self._stage = Stage.AGE
@@ -121,8 +121,7 @@ class Sweep:
             self._stage = Stage.SIZE
         if self._rules.max_size is not None:
             yield from self._fit(self._rules.max_size, is_measured)
-        # What a resumed walk has passed by is left to the next sweep.
-        self._stamps.forget(before=math.inf if sees_all else self._began)
+        self._stamps.settle()
         self._disposer.check_room()
         self.result.is_final = True
 

@@ -48,6 +48,10 @@ class Table:
             keys.insert(at, key)
             rows[start:start] = self._row.pack(*row)
 
+    def rows(self) -> Iterator[Row]:
+        for _, rows in self._buckets.values():
+            yield from self._row.iter_unpack(rows)
+
     def drain(self) -> Iterator[tuple[int, Row]]:
         """Takes each row out, so that putting them back needs no more memory."""
         for bucket in list(self._buckets):

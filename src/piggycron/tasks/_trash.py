@@ -51,8 +51,8 @@ class Place:
 
 
 class Trash:
-    def __init__(self, path: str, rules: Rules, memory: Memory) -> None:
-        self.path = path
+    def __init__(self, path: str, rules: Rules, memory: Memory, folder_stamps: Stamps) -> None:
+        self.path, self._folder_stamps = path, folder_stamps
         owner = zlib.crc32(ascii((memory.task, os.path.realpath(rules.root))).encode())
         self._prefix = f".piggycron-{owner:08x}-"
         self._cleanup = rules._replace(trash=None, trash_for=0, dry_run=False).fingerprint()
@@ -140,7 +140,7 @@ class Trash:
                 if not dry_run:
                     self._remove_empty(names[:-1])
                 yield "/".join(names), outcome
-            self._stamps.forget()
+            self._stamps.settle()
 
     def abandoned_day(self, now: float) -> str | None:
         """The oldest that another task listed and should long since have emptied."""
@@ -199,6 +199,7 @@ class Trash:
         if self._stamps.date(facts) >= cutoff:  # it may have been put back, and trashed again
             return Spared.TOO_YOUNG
         self._stamps.announce(facts, self._next_in_list())
+        self._folder_stamps.announce_outside(facts, self._next_in_list())
         if not dry_run:
             directory.unlink(names[-1])
         size = self._stamps.count(facts)
@@ -208,7 +209,7 @@ class Trash:
     def _next_in_list(self) -> Iterator[str]:
         with open(os.path.join(self.path, self.place.name), "rb") as file:
             file.seek(self.place.offset)
-            yield from ("/".join(entry[2:]) for entry in map(_parse, file) if entry)
+            yield from (os.path.join(self.path, *one[2:]) for one in map(_parse, file) if one)
 
     def _remove_empty(self, folders: list[str]) -> None:
         with suppress(OSError):  # at the first that is not empty

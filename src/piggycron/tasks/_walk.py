@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
@@ -60,6 +60,14 @@ def open_root(root: str) -> Directory:
         return Directory(root)
     except OSError as error:
         raise type(error)(f"cannot clean {root!r}: {error.strerror}") from None
+
+
+def every_folder(rules: Rules) -> Iterator[Folder]:
+    """Protected ones too, as in a walk for a size. Each comes with a batch of its entries."""
+    with closing(Walk(rules._replace(max_size=0), None, lambda path, cause: None)) as walk:
+        for folder in walk:
+            yield folder
+            folder.files, folder.links = [], []
 
 
 class Walk:
