@@ -1,10 +1,12 @@
 """Files that have several paths."""
 
+import glob
 import os
 import random
 import re
 import runpy
 from itertools import pairwise, permutations
+from pathlib import Path
 
 import pytest
 from sweeping import NEVER, by_date, files, plant, run_once
@@ -165,21 +167,83 @@ def test_a_file_stays_whichever_links_its_known_path_takes(uploads, seed):
         step for step in sorted(path.iterdir()) if step.is_dir() and step.resolve() not in passed
     ]:
         passed.add((path := rng.choice(steps)).resolve())
-        if sum(part.is_symlink() for part in (path, *path.parents)) == 4:
-            break
     by_date(uploads, keep={path / "file"}.__contains__)()
     assert files(uploads) == [str((path / "file").resolve().relative_to(uploads))]
 
 
-@pytest.mark.parametrize("rules", [{"keep": lambda path: not path.stat()}, {"exclude": "*.pdf"}])
-@pytest.mark.parametrize("links", [[*permutations(range(9), 2)], [*pairwise(range(1100))]])
-def test_folders_that_link_to_each_other_are_swept(uploads, links, rules):
+MESH, CHAIN = [*permutations(range(9), 2)], [*pairwise(range(1100))]
+
+
+def link_folders(uploads, links):
     for folder, target in links:
         (uploads / str(folder)).mkdir(exist_ok=True)
         (uploads / str(folder) / f"to-{target}").symlink_to(uploads / str(target))
     plant(uploads, f"{target}/file")
+
+
+@pytest.mark.parametrize(
+    ("links", "rules"),
+    [
+        (MESH, {"exclude": ["*.pdf", "1/**/*.zip"]}),
+        (CHAIN, {"exclude": ["*.pdf", "1/**/*.zip"]}),
+        (CHAIN, {"keep": lambda path: not path.stat()}),
+    ],
+)
+def test_folders_that_link_to_each_other_are_swept(uploads, links, rules):
+    link_folders(uploads, links)
     result = by_date(uploads, **rules)()
     assert (result.deleted, result.errors) == (1, 0)
+
+
+def test_a_file_stays_if_it_has_too_many_paths_to_ask_keep_about(uploads):
+    link_folders(uploads, MESH)
+    plant(uploads, "plain/file")
+    result = by_date(uploads, keep=lambda path: False)()
+    assert (files(uploads), result.errors) == (["7/file"], 1)
+    assert "symlinks that lead to each other give it over 10,000 paths" in result.first_errors[0]
+
+
+@pytest.mark.parametrize("exclude", ["0", "to-1", "0/**/file", "0/" + "*/" * 30 + "**/to-1099"])
+def test_exclude_keeps_a_file_at_the_end_of_any_chain_of_links(uploads, exclude):
+    link_folders(uploads, CHAIN)
+    plant(uploads, "other/file")
+    by_date(uploads, exclude=exclude)()
+    assert files(uploads) == ["1099/file"]
+
+
+def test_keep_is_asked_under_the_longest_path_that_can_be_opened(uploads):
+    link_folders(uploads, pairwise(range(33)))
+    known = uploads.joinpath("0", *(f"to-{number}" for number in range(1, 33)), "file")
+    by_date(uploads, keep={known}.__contains__)()
+    assert known.exists()
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left"),
+    [("media/avatars", ["avatars/me"]), ("avatars", ["avatars/me"]), ("media", [])],
+)
+def test_exclude_matches_through_a_link_to_the_folder_itself(uploads, exclude, left):
+    plant(uploads, "avatars/me", "other")
+    (uploads / "media").symlink_to(".")
+    (uploads / "avatars/up").symlink_to("..")
+    by_date(uploads, exclude=exclude)()
+    assert files(uploads) == left
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_exclude_keeps_just_the_files_that_a_shell_would_reach(uploads, seed):
+    rng, folders = random.Random(seed), ["a", "a/b", "c", "c/d", "e"]
+    plant(uploads, *(everything := sorted(f"{folder}/file" for folder in folders)))
+    for name in "uvwxyz":
+        (uploads / rng.choice(["", *folders]) / name).symlink_to(uploads / rng.choice(folders))
+    parts = [rng.choice(["*", "*", "[u-z]", "[a-e]", "[a-cw-z]"]) for _ in range(rng.randint(2, 7))]
+    reached, ahead = set(), list(map(Path, glob.glob(os.path.join(uploads, *parts))))
+    while ahead:
+        if (path := ahead.pop().resolve()) not in reached:
+            reached.add(path)
+            ahead += path.iterdir() if path.is_dir() else ()
+    by_date(uploads, exclude="/".join(parts))()
+    assert files(uploads) == [name for name in everything if uploads / name in reached]
 
 
 @pytest.mark.parametrize("rules", [{"keep": lambda path: False}, {"exclude": "*.pdf"}])

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import islice
 
 from ._rules import Rules
 from ._table import Table
-from ._walk import Walk
+from ._walk import every_folder
 
 Names = tuple[str, ...]
 
-_MOST_LINKS = 4
-"""In one path. Folders that link to each other would give a file a vast number of longer ones."""
+_MOST_LINKS = 63
+"""In one path. No system follows more, so no site can know a file by a longer one."""
+_MOST_INDIRECT_PATHS = 10_000
+"""Of one file, through two links or more. Nine folders that link to each other give more."""
+
+
+class TooManyPathsError(Exception):
+    pass
 
 
 class Aliases:
@@ -24,23 +30,33 @@ class Aliases:
         self._rules, self._on_walked = rules, on_walked
         self._links = bytearray(b"\0")
         """Each with the place of the one before it that has its target. Each file may have one."""
+        self._has_too_many = lru_cache(1)(self._count_too_many)  # once for a folder's files
 
-    def of(self, names: Names, passed: tuple[Names, ...] = ()) -> Iterator[Names]:
-        """Links may form a circle, so no path takes two that have one target."""
-        if not self._last_links or len(passed) == _MOST_LINKS:
+    def __bool__(self) -> bool:
+        return bool(self._last_links)
+
+    def of(self, names: Names) -> Iterator[Names]:
+        """Raises `TooManyPathsError` instead of giving only some."""
+        if not self:
             return
-        for depth in range(1, len(names) + 1):
+        if self._has_too_many(names if hash(names) in self._last_links else names[:-1]):
+            raise TooManyPathsError(
+                f"symlinks that lead to each other give it over {_MOST_INDIRECT_PATHS:,} paths"
+            )
+        yield from (path for path, _ in self._paths_to(names, ()))
+
+    def _count_too_many(self, names: Names) -> bool:
+        indirect = (True for _, links in self._paths_to(names, ()) if links > 1)
+        return any(islice(indirect, _MOST_INDIRECT_PATHS, None))
+
+    def _paths_to(self, names: Names, passed: tuple[Names, ...]) -> Iterator[tuple[Names, int]]:
+        """Each with its number of links. None goes round in a circle."""
+        for depth in range(1, len(names) + 1) if len(passed) < _MOST_LINKS else ():
             if (target := names[:depth]) not in passed:
                 for link in self.links_to(target):
-                    yield link + names[depth:]
-                    for above in self.of(link[:-1], (*passed, target)):
-                        yield above + link[-1:] + names[depth:]
-
-    def are_excluded(self, names: Names) -> bool:
-        if (excluded := self._rules.excluded) is None:
-            return False
-        paths = self.of(names)
-        return any(excluded(path[:at], path[at]) for path in paths for at in range(len(path)))
+                    yield link + names[depth:], len(passed) + 1
+                    for above, links in self._paths_to(link[:-1], (*passed, target)):
+                        yield above + link[-1:] + names[depth:], links
 
     def links_to(self, target: Names) -> Iterator[Names]:
         [at] = self._last_links.get(hash(target)) or [0]
@@ -54,7 +70,8 @@ class Aliases:
     def _last_links(self) -> Table:
         """By the hash of a target, the place of the last link to it."""
         last_links, top = Table("Q"), os.path.realpath(self._rules.root)
-        for link in _all_links(self._rules):
+        folders = every_folder(self._rules)
+        for link in ((*folder.names, name) for folder in folders for name in folder.links):
             if (target := names_below(top, target_of(os.path.join(top, *link)))) is not None:
                 [before] = last_links.get(hash(target)) or [0]
                 last_links.put(hash(target), len(self._links))
@@ -74,12 +91,3 @@ def names_below(top: str, path: str) -> Names | None:
     """None unless the path is `top`, or lies in it."""
     path, top = os.path.join(path, ""), os.path.join(top, "")
     return tuple(path.removeprefix(top).split(os.sep)[:-1]) if path.startswith(top) else None
-
-
-def _all_links(rules: Rules) -> Iterator[Names]:
-    # A walk for a size goes into protected folders too.
-    with closing(Walk(rules._replace(max_size=0), None, lambda path, cause: None)) as walk:
-        for folder in walk:
-            folder.files.clear()
-            while folder.links:
-                yield (*folder.names, folder.links.pop())

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from ._aliases import Aliases, Names
 from ._disk import Directory, is_gone, is_in_use, is_same_file
+from ._linked_excludes import LinkedExcludes
 from ._result import CleanupResult
 from ._room import is_out_of_room, why_no_room
 from ._rules import Rules
@@ -32,7 +33,10 @@ class Disposer:
         on_file: OnFile | None,
     ) -> None:
         self._rules, self._result, self._trash, self._on_file = rules, result, trash, on_file
-        self._aliases, self._stamps = aliases, stamps
+        self._stamps = stamps
+        self._linked_excludes = None
+        if rules.excluded is not None:
+            self._linked_excludes = LinkedExcludes(rules.excluded, aliases)
         self._keep = None
         if rules.keep is not None:
             from ._keep import Keep
@@ -74,7 +78,7 @@ class Disposer:
 
     def spares(self, path: Names) -> bool | str:
         """Whether `keep` or an excluded link wants the file, or else why that cannot be told."""
-        return self._aliases.are_excluded(path) or (self._keep is not None and self._keep.ask(path))
+        return self._is_excluded(path) or (self._keep is not None and self._keep.ask(path))
 
     def empty_trash(self, now: float) -> Iterator[None]:
         """Yields after each file."""
@@ -101,7 +105,7 @@ class Disposer:
             )
 
     def remove_folder(self, folder: Folder, parent: Folder) -> None:
-        if self._aliases.are_excluded(folder.names):
+        if self._is_excluded(folder.names):
             return
         try:
             if not self._result.dry_run:
@@ -113,6 +117,9 @@ class Disposer:
         else:
             parent.gone += 1
             self._result.folders_removed += 1
+
+    def _is_excluded(self, path: Names) -> bool:
+        return self._linked_excludes is not None and self._linked_excludes.cover(path)
 
     def _note(self, path: str, error: OSError) -> None:
         if is_in_use(error):

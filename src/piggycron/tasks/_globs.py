@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache, reduce
 from itertools import islice
 
-Matcher = Callable[[Sequence[str], str], bool]
-"""Takes the names of the folders on the way down, and an entry's own name."""
+Places = frozenset[int]
+"""How far a path has got in each glob: the segments that could match its next name."""
 
-_Segment = Callable[[str], object] | None  # None stands for "**"
+_Name = Callable[[str], object]
 
 _LONGEST_GLOB = 1000
 _MOST_GLOBS = 10_000
@@ -25,13 +26,62 @@ _MISTAKES = (
 )
 
 
+class Matcher:
+    """A glob with no slash matches a name at any depth; one with a slash, a path from the top."""
+
+    def __init__(self, globs: Collection[str], compile_name: Callable[[str], _Name]) -> None:
+        names = [fnmatch.translate(glob) for glob in globs if "/" not in glob]
+        self._by_name = compile_name("|".join(names) or "(?!)")
+        self._segments: list[_Name | None] = [None, self._by_name, _end]  # None stands for "**"
+        self._ends, starts = {2}, [0]
+        for glob in (glob for glob in globs if "/" in glob):
+            starts.append(len(self._segments))
+            for part in glob.split("/"):
+                if part not in ("", ".", "**"):
+                    self._segments.append(compile_name(fnmatch.translate(part)))
+                elif part == "**" and self._segments[-1] is not None:
+                    self._segments.append(None)
+            self._ends.add(len(self._segments))
+            self._segments.append(_end)
+        self._has_paths = len(starts) > 1
+        self.start = self._with_skips(starts)
+        self._places_in = lru_cache(1)(lambda folders: reduce(self.step, folders, self.start))
+
+    def __call__(self, folders: tuple[str, ...], name: str) -> bool:
+        """Takes the names of the folders on the way down, and an entry's own name."""
+        if not self._has_paths:
+            return self._by_name(name) is not None
+        return self.is_match(self.step(self._places_in(folders), name))
+
+    def step(self, places: Places, name: str) -> Places:
+        reached = []
+        for at in places:
+            if (segment := self._segments[at]) is None:
+                reached.append(at)
+            elif segment(name):
+                reached.append(at + 1)
+        return self._with_skips(reached)
+
+    def is_match(self, places: Places) -> bool:
+        return not self._ends.isdisjoint(places)
+
+    def _with_skips(self, places: list[int]) -> Places:
+        """A "**" may stand for no name."""
+        return frozenset(places + [at + 1 for at in places if self._segments[at] is None])
+
+
+def _end(name: str) -> None:
+    """The segment after a glob's last, which no name matches."""
+
+
 def compile_patterns(globs: Sequence[str]) -> Matcher | None:
     if not globs:
         raise ValueError("patterns is empty; leave it out to mean every file")
     for glob in globs:
         if re.fullmatch(r"\.[^/]*", glob):
             raise ValueError(f"patterns: {glob!r} names dotfiles, which are kept; try '*{glob}'")
-    return _compile([f"{glob}**/*" if glob.endswith("/") else glob for glob in globs], 0)
+    globs = [f"{glob}**/*" if glob.endswith("/") else glob for glob in globs]
+    return Matcher(globs, lambda pattern: re.compile(pattern).match)
 
 
 def compile_exclude(globs: Sequence[str], root_name: str) -> Matcher | None:
@@ -45,21 +95,13 @@ def compile_exclude(globs: Sequence[str], root_name: str) -> Matcher | None:
             readings.add(f"./{rest}")
         if re.fullmatch(r"(\.[\w-]+)+", glob):
             readings.add(f"*{glob}")
-    matches = _compile(readings, re.IGNORECASE)
-    return matches and _in_either_form(matches)
+    return Matcher(readings, _in_any_form) if readings else None
 
 
-def _in_either_form(matches: Matcher) -> Matcher:
+def _in_any_form(pattern: str) -> _Name:
     """A name from a Mac may have its accents as characters of their own, and looks the same."""
-
-    def either(folders: Sequence[str], name: str) -> bool:
-        if matches(folders, name):
-            return True
-        if name.isascii() and "".join(folders).isascii():
-            return False
-        return matches([_composed(folder) for folder in folders], _composed(name))
-
-    return either
+    match = re.compile(pattern, re.IGNORECASE).match
+    return lambda name: match(name) or (None if name.isascii() else match(_composed(name)))
 
 
 def _composed(text: str) -> str:
@@ -90,40 +132,3 @@ def check_globs(option: str, globs: object) -> tuple[str, ...]:
             if re.search(shape, glob):
                 raise ValueError(f"{option}: {glob!r} {cause}")
     return tuple(sorted(str(glob).strip() for glob in given))
-
-
-def _compile(globs: Iterable[str], flags: int) -> Matcher | None:
-    """A glob with no slash matches a name at any depth; one with a slash, a path from the top."""
-    names: list[str] = []
-    paths: list[list[_Segment]] = []
-    for glob in globs:
-        if "/" not in glob:
-            names.append(fnmatch.translate(glob))
-            continue
-        paths.append(
-            [
-                None if part == "**" else re.compile(fnmatch.translate(part), flags).match
-                for part in glob.split("/")
-                if part not in ("", ".")
-            ]
-        )
-    if not names and not paths:
-        return None
-    by_name = re.compile("|".join(names) or "(?!)", flags).match
-    if not paths:
-        return lambda folders, name: by_name(name) is not None
-    return lambda folders, name: (
-        by_name(name) is not None or any(_matches(segments, (*folders, name)) for segments in paths)
-    )
-
-
-def _matches(segments: list[_Segment], parts: Sequence[str]) -> bool:
-    reached = {0}  # how many parts the segments so far can account for
-    for segment in segments:
-        if segment is None:
-            reached = set(range(min(reached), len(parts) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(parts) and segment(parts[at])}
-        if not reached:
-            return False
-    return len(parts) in reached

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from .._model.spec import check_ran
-from ._aliases import Aliases, Names
+from ._aliases import Aliases, Names, TooManyPathsError
 from ._result import CleanupResult
 from ._spellings import spellings, strange_spelling
 
@@ -35,6 +35,8 @@ class Keep:
                     "kept; have keep= call path.resolve() and compare with resolved paths. It "
                     f"says no to {str(path)!r} and yes to {str(other)!r}, the same file"
                 )
+        except TooManyPathsError as error:
+            return f"kept, since keep= cannot be asked about each of its paths: {error}"
         except Exception as error:
             return f"kept, since keep= raised {error!r:.100}"
         self._result.kept_as = str(other)
@@ -57,9 +59,14 @@ class Keep:
         return (start.joinpath(*rest) for start, rest in paths)
 
     def _knows(self, path: Path) -> bool:
-        with suppress(ValueError, LookupError):  # as from relative_to(), or a dict of paths
+        try:
             return bool(check_ran(self._keep(path)))
-        return False
+        except (ValueError, LookupError):  # as from relative_to(), or a dict of paths
+            return False
+        except OSError as error:
+            if error.errno != errno.ELOOP:  # more links than this system follows
+                raise
+            return False
 
 
 def _for_one_sweep(keep: Callable[..., Any]) -> Callable[..., Any]:

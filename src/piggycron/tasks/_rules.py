@@ -28,12 +28,12 @@ class Rules(NamedTuple):
     trash: str | None
     trash_for: float
 
-    def protects_folder(self, parents: Sequence[str], name: str) -> bool:
+    def protects_folder(self, parents: tuple[str, ...], name: str) -> bool:
         if not self.recursive or name[0] == "." or name.lower() in _VOLUME_FOLDERS:
             return True
         return self.excluded is not None and self.excluded(parents, name)
 
-    def protects_file(self, parents: Sequence[str], name: str) -> bool:
+    def protects_file(self, parents: tuple[str, ...], name: str) -> bool:
         if name[0] == "." or name.lower() in _GUARD_FILES:
             return True
         if self.wanted is not None and not self.wanted(parents, name):
