@@ -279,17 +279,110 @@ def test_a_run_lasts_as_long_as_its_call_in_a_pool(scheduler, loop):
     check_it_fails_only_once_released(start(scheduler, function), failed.is_set, release)
 
 
-def test_a_failed_gather_starts_no_more_of_its_calls_in_a_pool(scheduler, loop):
-    release, queued = threading.Event(), []
+def test_a_run_lasts_until_the_queued_calls_of_its_failed_gather_are_done(scheduler, loop):
+    failed, release, done = threading.Event(), threading.Event(), []
 
     async def function():
-        first = loop.run_in_executor(pool, release.wait, 30)
-        queued.append(pool.submit(int))
-        await asyncio.gather(first, asyncio.wrap_future(queued[0]), asyncio.to_thread(int, "x"))
+        calls = [(release.wait, 30), (done.append, "queued")]
+        try:
+            await asyncio.gather(*(loop.run_in_executor(pool, *call) for call in calls), fail())
+        except OSError:
+            failed.set()
+            raise ValueError from None
 
     with ThreadPoolExecutor(1) as pool:
-        task = start(scheduler, function)
-        check_it_fails_only_once_released(task, lambda: queued and queued[0].cancelled(), release)
+        check_it_fails_only_once_released(start(scheduler, function), failed.is_set, release)
+        assert done == ["queued"]
+
+
+async def fail():
+    await turns()
+    raise OSError
+
+
+async def failing_gather(child):
+    await asyncio.gather(child(), fail())
+
+
+async def first_result(child):
+    await next(iter(asyncio.as_completed([child(), turns()])))
+
+
+async def in_an_async_generator(child):
+    async def results():
+        for result in asyncio.as_completed([child(), turns()]):
+            yield await result
+
+    await anext(generator := results())
+    await generator.aclose()
+
+
+async def under_a_timeout(child):
+    async with asyncio.timeout(0.01):
+        await between_results(child, asyncio.Event().wait)
+
+
+async def result_after_wait(child):
+    await asyncio.wait([started := asyncio.create_task(failing_gather(child))])
+    started.result()
+
+
+LEFT_BY_THE_RUN = [
+    first_result,
+    in_an_async_generator,
+    under_a_timeout,
+    lambda child: in_a_group(lambda: failing_gather(child), turns),
+    lambda child: in_a_group(lambda: between_results(child, asyncio.Event().wait), fail),
+    lambda child: in_a_group(lambda: beside_in_gather(child, turns), fail),
+    lambda child: asyncio.gather(fail(), failing_gather(child)),
+    lambda child: asyncio.gather(fail(), asyncio.gather(child())),
+    lambda child: asyncio.gather(failing_gather(child), return_exceptions=True),
+    lambda child: asyncio.gather(current_run().step("s", failing_gather, child), fail()),
+]
+LEFT_BY_OTHERS = [
+    lambda child: asyncio.shield(asyncio.gather(child(), fail())),
+    lambda child: asyncio.shield(failing_gather(child)),
+    lambda child: asyncio.shield(first_result(child)),
+    result_after_wait,
+]
+
+
+@pytest.mark.parametrize("has_factory", [False, True])
+@pytest.mark.parametrize("form", LEFT_BY_THE_RUN + LEFT_BY_OTHERS)
+def test_what_is_left_behind_ends_if_a_cancel_could_have_reached_it(
+    scheduler, loop, form, has_factory
+):
+    release, states = asyncio.Event(), []
+
+    async def child():
+        states.append("running")
+        try:
+            await release.wait()
+        finally:
+            await asyncio.sleep(0.1)
+            states.append("ended")
+
+    async def task():
+        await form(child)
+        raise ValueError
+
+    if has_factory:
+        loop.set_task_factory(lambda loop, call, **more: asyncio.Task(call, loop=loop, **more))
+    assert finish(scheduler, task).outcome == "failed"
+    assert states == ["running", "ended"][: 1 + (form in LEFT_BY_THE_RUN)]
+    loop.call_soon_threadsafe(release.set)
+    wait_for(lambda: "ended" in states)
+
+
+def test_a_child_that_swallows_cancels_is_cancelled_again(scheduler, loop, monkeypatch):
+    monkeypatch.setattr("piggycron._worker.aio.children._CLEANUP_SECONDS", 0.1)
+
+    async def stubborn():
+        for _ in range(3):
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(600)
+
+    assert finish(scheduler, lambda: failing_gather(stubborn)).outcome == "failed"
 
 
 HOLDS = {
@@ -560,6 +653,50 @@ def test_the_records_of_a_task_that_the_run_never_awaits_are_only_counted(
         return sender.result(), sender.exception(), len(asyncio.all_tasks())
 
     assert finish(scheduler, task).log == "[records left out, as they may not be this run's: 2]\n"
+
+
+def test_a_callback_that_holds_what_the_run_awaits_makes_no_task_the_runs(scheduler, loop, say):
+    queue = asyncio.Queue()
+
+    async def send():
+        await turns(1)
+        say("a visitor's mail")
+        queue.task_done()
+
+    async def task():
+        queue.put_nowait("mail")
+        asyncio.create_task(send()).add_done_callback(lambda _: queue.qsize())
+        await queue.join()
+
+    assert finish(scheduler, task).log == "[records left out, as they may not be this run's: 1]\n"
+
+
+def test_the_log_has_the_records_of_a_child_that_another_awaited_first(scheduler, loop, say):
+    async def child():
+        say("early")
+
+    async def task():
+        started = asyncio.create_task(child())
+        await turns()
+        other = asyncio.create_task(asyncio.wait([started]))
+        await turns()
+        await started
+        return other.done()
+
+    assert finish(scheduler, task).log == "early\n"
+
+
+def test_tasks_that_are_gone_leave_their_room_to_others(scheduler, loop, say):
+    async def child(text):
+        say(text)
+
+    async def task():
+        for _ in range(200):
+            asyncio.create_task(child("x" * 10_000))  # noqa: RUF006
+            await turns(2)
+        await in_a_variable(lambda: child("own"), turns)
+
+    assert finish(scheduler, task).log.startswith("own\n[records left out")
 
 
 def test_what_is_held_back_is_bounded(scheduler, loop, say):

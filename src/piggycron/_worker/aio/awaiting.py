@@ -109,7 +109,7 @@ class Awaiter:
                 if time.monotonic() >= cancel_at and (
                     reason.outcome == Outcome.TIMEOUT or not branches.has_unrepeatable
                 ):
-                    self._children.note_awaited()
+                    self._children.note_owners()
                     self._cut(reason, waiters.futures_awaited_by(branches.includes))
                     cancelled = branches.has_returned or task.cancel()
         except asyncio.CancelledError:
@@ -141,18 +141,18 @@ class Awaiter:
 
     async def _contain(self, awaitable: Awaitable[Any], supervisor: Any) -> None:
         """A task's SystemExit would otherwise end the app's loop."""
-        outcome: tuple[Any, BaseException | None]
+        outcome: tuple[Any, BaseException | None] = None, None
         self._has_begun, self.branches.base.branch = True, asyncio.current_task()
         waiters.origin.set(self._control)
         try:
             with making_children(self.loop):
-                outcome = await awaitable, None
-        except BaseException as error:
-            outcome = None, error
-            if supervisor.cancelling():  # it may get its turn only after the run has ended
-                self._note_end_of_loop()
-        try:
-            await self._end(outcome[1], is_loop_ending=supervisor.cancelling())
+                try:
+                    outcome = await awaitable, None
+                except BaseException as error:
+                    outcome = None, error
+                    if supervisor.cancelling():  # it may get its turn only after the run has ended
+                        self._note_end_of_loop()
+                await self._end(outcome[1], is_loop_ending=supervisor.cancelling())
         finally:
             self._outcome.set_result(outcome)
             self._errands.put(lambda: None)  # wakes the waiting thread
@@ -162,10 +162,10 @@ class Awaiter:
         is_cut_short = (has_failed or self._control.stopped) and not is_loop_ending
         try:
             if is_cut_short:
-                self._children.note_awaited()
+                self._children.note_owners()
             await self.branches.end()
             if is_cut_short:
-                await self._children.end(error)
+                await self._children.end()
         finally:
             if self._backlog is not None:
                 self._backlog.close()

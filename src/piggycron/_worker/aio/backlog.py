@@ -5,58 +5,69 @@ One that it never awaits may be working for visitors. Everything here happens in
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..runlog import Excerpt
 from .factory import Child
 from .waiters import is_awaited_by, waiters
 
 _MOST_CHARACTERS = 1_000_000
+_MOST_OF_A_TASK = 1000
+"""In records, so that a task that the run never awaits leaves room for the others."""
+
+
+class _Record:
+    """It counts toward the limit for as long as any task that might be awaited has it."""
+
+    def __init__(self, text: str, backlog: Backlog) -> None:
+        self.text, self.is_logged, self._backlog = text, False, backlog
+        backlog.characters += len(text)
+
+    def __del__(self) -> None:
+        self._backlog.characters -= len(self.text)
 
 
 class Backlog:
     def __init__(self, is_own: Callable[[Any], bool], log: Callable[[str], None]) -> None:
         self._is_own, self._log = is_own, log
-        self._held: WeakKeyDictionary[Child, tuple[Excerpt, int]] = WeakKeyDictionary()
-        """The text and the number of each task's records, with those of tasks that it awaited."""
-        self._characters = self._left_out = 0
+        self._held: WeakKeyDictionary[Child, deque[_Record]] = WeakKeyDictionary()
+        """Each task's records, with those of the tasks that it has awaited."""
+        self.characters = self._left_out = 0
 
-    def add(self, caller: object, text: str, records: int = 1) -> None:
+    def add(self, caller: object, text: str) -> None:
         """The caller is an asyncio task, the future of a thread's call, or None."""
-        if is_awaited_by(caller, self._is_own):
-            return self._log(text)
-        self._left_out += records
-        if self._characters < _MOST_CHARACTERS and (task := _outermost_child(caller)):
-            before, count = self._held.get(task, (Excerpt(), 0))
-            after = before.add(text.removesuffix("\n") + "\n")
-            self._held[task], task.on_join = (after, count + records), self._pass_on
-            self._characters += after.size - before.size
-        return None
+        self._left_out += 1
+        self._pass_to(caller, [_Record(text, self)])
 
     def close(self) -> None:
-        for task in list(self._held):
+        for task, records in list(self._held.items()):
             if self._is_own(task):
-                self._log(self._take(task)[0])
+                self._release(records)
             task.on_join = None
         self._held.clear()
         if self._left_out:
             self._log(f"[records left out, as they may not be this run's: {self._left_out:,}]")
 
-    def _pass_on(self, task: Child, waiter: object) -> None:
-        # A visitor's request may await it too, and the run after that.
-        if is_awaited_by(waiter, self._is_own) or _outermost_child(waiter):
-            self.add(waiter, *self._take(task))
+    def _pass_to(self, waiter: object, records: Iterable[_Record]) -> None:
+        if is_awaited_by(waiter, self._is_own):
+            self._release(records)
+        elif self.characters <= _MOST_CHARACTERS:
+            for task in (one for one in waiters(waiter) if type(one) is Child):
+                self._held.setdefault(task, deque(maxlen=_MOST_OF_A_TASK)).extend(records)
+                task.on_join = self._on_join
 
-    def _take(self, task: Child) -> tuple[str, int]:
-        (text, records), task.on_join = self._held.pop(task), None
-        self._characters -= text.size
-        self._left_out -= records
-        return str(text), records
+    def _on_join(self, task: Child, waiter: object) -> None:
+        records = self._held[task]
+        self._pass_to(waiter, list(records))
+        if all(record.is_logged for record in records):
+            del self._held[task]
+            task.on_join = None
 
-
-def _outermost_child(caller: object) -> Child | None:
-    """The queue of an `as_completed` has ended tasks in it, which wait for nothing."""
-    children = [one for one in waiters(caller) if type(one) is Child]
-    return next((one for one in reversed(children) if one is caller or not one.done()), None)
+    def _release(self, records: Iterable[_Record]) -> None:
+        for record in records:
+            if not record.is_logged:
+                record.is_logged = True
+                self._left_out -= 1
+                self._log(record.text)

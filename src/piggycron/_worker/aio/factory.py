@@ -8,13 +8,15 @@ from __future__ import annotations
 import asyncio
 import sys
 import traceback
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from .owners import note_owner_soon, note_sole_owner
 from .waiters import origin
 
 _AS_COMPLETED = {"as_completed", "_AsCompletedIterator.__init__"}
@@ -22,15 +24,12 @@ _JOINS = {
     *("gather", "_wait", "wait_for", "shield", "TaskGroup.create_task", *_AS_COMPLETED),
     *("as_completed.<locals>._wait_for_one", "_AsCompletedIterator._wait_for_one"),
 }
-_LONGEST_WAY_IN = 8
-"""In frames, from the caller of `as_completed` to the factory."""
+_EAGER: Any = getattr(asyncio, "eager_task_factory", None)  # since Python 3.12
 
 
 class Child(asyncio.Task[Any]):
     on_join: Callable[[Child, object], None] | None = None
     """Called with this task and the one that begins to await it."""
-    as_completed_in: FrameType | None = None
-    """The caller of the `as_completed` that made it of a coroutine. Nobody else has it then."""
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._join()
@@ -45,63 +44,77 @@ class Child(asyncio.Task[Any]):
         return super().result()
 
     def add_done_callback(self, fn: Any, /, **options: Any) -> None:
-        super().add_done_callback(fn, **options)
         self._join_if_called_by(sys._getframe().f_back)  # noqa: SLF001
+        super().add_done_callback(fn, **options)
 
     def _join_if_called_by(self, frame: FrameType | None) -> None:
-        if self.on_join and frame and _is_asyncios(frame) and frame.f_code.co_qualname in _JOINS:
+        if frame and frame.f_code.co_qualname in _JOINS and _is_asyncios(frame):
             self._join()
 
     def _join(self) -> None:
+        if not super().done():
+            note_owner_soon(self)
         if self.on_join:
             self.on_join(self, asyncio.current_task(self.get_loop()))
 
 
-def _make_task(coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    if origin.get(None) is None:
-        return asyncio.Task(coroutine, **options)
-    child = Child(coroutine, **options)
-    child.as_completed_in = _caller_of_as_completed(sys._getframe(2))  # noqa: SLF001
-    return child
+def _make_task(make: Callable[..., Any] | None, coroutine: Any, **options: Any) -> Any:
+    """`make` is the app's own factory, if it has one."""
+    is_runs = origin.get(None) is not None
+    if make is None:
+        task = (Child if is_runs else asyncio.Task)(coroutine, **options)
+    else:
+        task = make(options.pop("loop"), coroutine, **options)
+    if is_runs and _is_in_as_completed(sys._getframe(2)):  # noqa: SLF001
+        note_sole_owner(task)
+    elif is_runs and make is not None:  # no join will tell
+        note_owner_soon(task)
+    return task
 
 
-def _caller_of_as_completed(innermost: FrameType) -> FrameType | None:
-    is_inside = False
-    for frame, _ in islice(traceback.walk_stack(innermost), _LONGEST_WAY_IN):
+def _is_in_as_completed(innermost: FrameType) -> bool:
+    for frame, _ in traceback.walk_stack(innermost):
         if not _is_asyncios(frame):
-            return frame if is_inside else None
-        is_inside = is_inside or frame.f_code.co_qualname in _AS_COMPLETED
-    return None
+            break
+        if frame.f_code.co_qualname in _AS_COMPLETED:
+            return True
+    return False
 
 
 def _is_asyncios(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("asyncio.")
 
 
-_STAND_INS: dict[Any, Any] = {
-    None: lambda loop, coroutine, **options: _make_task(coroutine, loop=loop, **options)
-}
-if sys.version_info >= (3, 12):
-    _STAND_INS[asyncio.eager_task_factory] = asyncio.create_eager_task_factory(_make_task)
-_ORIGINALS = {ours: original for original, ours in _STAND_INS.items()}
-_runs_on: Counter[object] = Counter()
+def _stand_in_for(original: Any) -> Any:
+    # AnyIO knows an eager factory by its code, and must go round it.
+    if _EAGER and getattr(original, "__code__", None) is _EAGER.__code__:
+        make_eager = asyncio.create_eager_task_factory  # type: ignore[attr-defined,unused-ignore]
+        return make_eager(partial(_make_task, None)) if original is _EAGER else original
+    return lambda loop, coroutine, **options: _make_task(original, coroutine, loop=loop, **options)
+
+
+@dataclass
+class _Swap:
+    original: Any
+    stand_in: Any
+    runs: int = 0
+
+
+_swaps: WeakKeyDictionary[Any, _Swap] = WeakKeyDictionary()
 
 
 @contextmanager
 def making_children(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """A factory of the app's own stays, since it would not make tasks of our class."""
-    _swap_factory(loop, _STAND_INS)
-    _runs_on[loop] += 1
+    if (swap := _swaps.get(loop)) is None:
+        original = loop.get_task_factory()
+        swap = _swaps[loop] = _Swap(original, _stand_in_for(original))
+        loop.set_task_factory(swap.stand_in)
+    swap.runs += 1
     try:
         yield
     finally:
-        _runs_on[loop] -= 1
-        if not _runs_on[loop]:
-            del _runs_on[loop]
-            _swap_factory(loop, _ORIGINALS)
-
-
-def _swap_factory(loop: asyncio.AbstractEventLoop, swaps: dict[Any, Any]) -> None:
-    for old, new in swaps.items():
-        if loop.get_task_factory() is old:
-            loop.set_task_factory(new)
+        swap.runs -= 1
+        if not swap.runs:
+            del _swaps[loop]
+            if loop.get_task_factory() is swap.stand_in:  # else the app has set another meanwhile
+                loop.set_task_factory(swap.original)

@@ -23,6 +23,9 @@ from typing import Any
 _POLL_SECONDS = 0.05
 _WRAPPERS = (BuiltinMethodType, partial, tuple)
 _LINKS = (*_WRAPPERS, MethodType, CellType, deque)
+_LIBRARIES = ("asyncio.", "anyio.", "asgiref.")
+_LOOSE_TIES = ("shield.", "_wait.", "as_completed.", "_AsCompletedIterator.")
+"""The callbacks of those ways to wait that pass no cancel on."""
 _POOLS = ("concurrent.futures.", "anyio.", "asgiref.")
 
 origin: ContextVar[object] = ContextVar("piggycron_origin")
@@ -61,12 +64,30 @@ def is_awaited_by(future: object, is_ours: Callable[[Any], bool]) -> bool:
 
 def waiters(future: object) -> Iterator[Any]:
     """The future itself, and all that waits for it, however indirectly."""
-    seen, ahead = {}, [future]
+    return _walk(future, _held_by)
+
+
+def next_in_line(future: object) -> Iterator[Any]:
+    """What waits for it and would cancel it, as far as the first task on each way."""
+
+    def held_firmly_by(one: Any) -> Iterable[object]:
+        is_loose = type(one) in (FunctionType, MethodType) and _name(one).startswith(_LOOSE_TIES)
+        return () if is_loose or (is_task(one) and one is not future) else _held_by(one)
+
+    return islice(_walk(future, held_firmly_by), 1, None)
+
+
+def _name(callback: Any) -> str:
+    return str(getattr(callback, "__qualname__", ""))
+
+
+def _walk(start: object, onward: Callable[[Any], Iterable[object]]) -> Iterator[Any]:
+    seen, ahead = {}, [start]
     while ahead:
         if id(one := ahead.pop()) not in seen:
             seen[id(one)] = one
             yield one
-            ahead += _held_by(one)
+            ahead += onward(one)
 
 
 def _held_by(one: Any) -> Iterable[object]:
@@ -77,15 +98,22 @@ def _held_by(one: Any) -> Iterable[object]:
         return callbacks + _blocked_by(one) if is_task(one) else callbacks
     if kind is Future:
         return getattr(one, "_done_callbacks", ())
+    # A site's own callback may hold anything, such as a queue that the run happens to await.
     if kind is FunctionType:
-        return one.__closure__ or ()
+        return (one.__closure__ or ()) if _is_librarys(one) else ()
     if kind in _LINKS:
-        return gc.get_referents(one)
+        return gc.get_referents(one) if kind is not partial or _is_librarys(one.func) else ()
+    if issubclass(kind, asyncio.Queue):  # not its items, which may be thousands of ended tasks
+        return [one._getters]  # noqa: SLF001
     is_loop = issubclass(kind, asyncio.AbstractEventLoop)
     if str(kind.__module__).startswith(("asyncio.", "anyio.")) and not is_loop:  # as a task group
         held = gc.get_referents(one)
         return held + gc.get_referents(*(part for part in held if type(part) is dict))
     return ()
+
+
+def _is_librarys(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
 
 
 def _blocked_by(task: Any) -> list[object]:
@@ -122,6 +150,14 @@ def calls_given_up_in(run: object) -> Iterator[object]:
             yield from filter(_is_given_up, served_in(frame))
 
 
+def calls_in_failed_gathers(run: object) -> Iterator[object]:
+    """Those of the run's `run_in_executor`, which need no task."""
+    for call in (one for one in all_futures() if type(one) is Future and not one.done()):
+        futures = filter(is_future, next_in_line(call))
+        if is_in_failed_gather(call) and any(stems_from(run, one) for one in futures):
+            yield call
+
+
 def _is_given_up(future: object) -> bool:
     """Whether asyncio was waiting for it, and is no longer. AnyIO's is an asyncio future itself."""
     futures = list(filter(is_future, waiters(future)))
@@ -136,6 +172,10 @@ def _variables_of_pool(frame: FrameType) -> Iterator[Any]:
 
 def is_future(one: object) -> bool:
     return issubclass(type(one), asyncio.Future)
+
+
+def is_in_failed_gather(future: object) -> bool:
+    return any(type(f).__name__ == "_GatheringFuture" and f.done() for f in next_in_line(future))
 
 
 def all_served() -> list[object]:
@@ -157,11 +197,3 @@ def stems_from(run: object, task: object) -> bool:
 
 def _has_origin(run: object, things: list[Any]) -> bool:
     return any(type(one) is Context and one.get(origin) is run for one in things)
-
-
-def frames_of(task: Any) -> Iterator[FrameType]:
-    """Those of its coroutines, outermost first."""
-    coroutine = task.get_coro()
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = coroutine.cr_await
