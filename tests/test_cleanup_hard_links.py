@@ -306,12 +306,44 @@ def test_names_that_stay_keep_their_age_in_later_sweeps(uploads, tmp_path, monke
         del held[: (released := rng.randint(0, 2))]
         set_clock(monkeypatch, now := now + 0.0015)
         rules = HOLDING_BACK[rng.choice(list(HOLDING_BACK))](held)
-        *_, result = delete_old_files(uploads, older_than="1d", **rules, **trash).legs(
-            memory=memory
-        )
+        cleanup = delete_old_files(uploads, older_than="1d", **rules, **trash)
+        *_, foreseen = cleanup.as_dry_run().legs(memory=memory)
+        *_, result = cleanup.legs(memory=memory)
+        assert (foreseen.deleted, foreseen.trashed) == (result.deleted, result.trashed)
         assert files(uploads) == [f"{name}/f" for name in sorted(held)]
         assert (result.bytes_trashed if trash else result.bytes_freed) == 10 * bool(released)
     assert not [name for name in memory.texts if name.startswith("stamps")]
+
+
+def test_emptying_the_trash_restarts_no_age_in_the_folder(twins, tmp_path, monkeypatch):
+    rules = {"older_than": "1d", "trash": tmp_path / "trash", "trash_for": "1h"}
+    set_clock(monkeypatch, moment() + DAY)
+    delete_old_files(twins, patterns="z", **rules)()
+    moment()
+    (twins / "a").chmod(0o600)
+    delete_old_files(twins, patterns="none", **rules)()
+    moment()
+    set_clock(monkeypatch, (twins / "a").stat().st_ctime + 0.01 + 2 * DAY)
+    result = delete_old_files(twins, **rules | {"older_than": "2d"})()
+    assert (result.deleted, files(twins)) == (1, [])
+
+
+def test_a_change_to_a_file_that_was_only_looked_ahead_at_counts(uploads, tmp_path, monkeypatch):
+    def keep(path):
+        seen.append(path)
+        if len(seen) == 1:
+            return False
+        moment()
+        path.chmod(0o600)
+        return True
+
+    seen, rules = [], {"older_than": "1d", "trash": tmp_path / "trash"}
+    plant(uploads, "a", "b")
+    for name in "ab":
+        link(uploads, name, f".hidden/{name}")
+    set_clock(monkeypatch, moment() + DAY)
+    delete_old_files(uploads, keep=keep, **rules)()
+    assert delete_old_files(uploads, **rules)().trashed == 0
 
 
 def test_a_name_that_stays_keeps_its_place_in_line_for_the_size(twins):
@@ -353,14 +385,15 @@ def test_a_name_that_is_linked_after_two_have_gone_is_new(uploads, tmp_path, mon
 
 
 @pytest.mark.parametrize("form", ["{}", "{}/file", "{}/deep/file"])
-def test_many_linked_files_share_a_write_and_leave_nothing_remembered(uploads, form):
+@pytest.mark.parametrize(("place", "writes"), [("../backup", range(1)), ("copy", range(2, 12))])
+def test_many_linked_files_share_a_write_and_leave_nothing_remembered(uploads, form, place, writes):
     plant(uploads, *(names := [form.format(number) for number in range(300)]))
     for name in names:
-        link(uploads, name, f"../backup/{name}")
+        link(uploads, name, f"{place}/{name}")
     memory = Notes()
     *_, result = by_date(uploads).legs(memory=memory)
-    assert result.deleted == 300
-    assert 2 <= memory.writes <= 8
+    assert (files(uploads), result.bytes_freed) == ([], 3000)
+    assert memory.writes in writes
     assert memory.texts == {}
 
 

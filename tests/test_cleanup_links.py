@@ -5,6 +5,7 @@ import os
 import random
 import re
 import runpy
+import tracemalloc
 from itertools import pairwise, permutations
 from pathlib import Path
 
@@ -187,11 +188,13 @@ def link_folders(uploads, links):
         (MESH, {"exclude": ["*.pdf", "1/**/*.zip"]}),
         (CHAIN, {"exclude": ["*.pdf", "1/**/*.zip"]}),
         (CHAIN, {"keep": lambda path: not path.stat()}),
+        (CHAIN, {"keep": lambda path: not path.is_file()}),
     ],
 )
 def test_folders_that_link_to_each_other_are_swept(uploads, links, rules):
     link_folders(uploads, links)
-    result = by_date(uploads, **rules)()
+    (by_link := uploads.with_name("link")).symlink_to(uploads)  # which is one more on each path
+    result = by_date(by_link, **rules)()
     assert (result.deleted, result.errors) == (1, 0)
 
 
@@ -220,7 +223,12 @@ def test_keep_is_asked_under_the_longest_path_that_can_be_opened(uploads):
 
 @pytest.mark.parametrize(
     ("exclude", "left"),
-    [("media/avatars", ["avatars/me"]), ("avatars", ["avatars/me"]), ("media", [])],
+    [
+        ("media/avatars", ["avatars/me"]),
+        ("avatars", ["avatars/me"]),
+        ("media", []),
+        (["media/avatars", "media", "./media"], ["avatars/me"]),
+    ],
 )
 def test_exclude_matches_through_a_link_to_the_folder_itself(uploads, exclude, left):
     plant(uploads, "avatars/me", "other")
@@ -228,6 +236,18 @@ def test_exclude_matches_through_a_link_to_the_folder_itself(uploads, exclude, l
     (uploads / "avatars/up").symlink_to("..")
     by_date(uploads, exclude=exclude)()
     assert files(uploads) == left
+
+
+def test_many_globs_that_span_folders_take_little_memory(uploads):
+    plant(uploads, *(f"u{number}/a.png" for number in range(500)))
+    (uploads / "link").symlink_to("u1")
+    cleanup = by_date(uploads, exclude=[f"**/u{number}/*.jpg" for number in range(500)])
+    tracemalloc.start()
+    try:
+        assert cleanup().deleted == 500
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
 
+from ._disk import MOST_LINKS
 from ._rules import Rules
 from ._table import Table
 from ._walk import every_folder
 
 Names = tuple[str, ...]
 
-_MOST_LINKS = 63
-"""In one path. No system follows more, so no site can know a file by a longer one."""
 _MOST_INDIRECT_PATHS = 10_000
 """Of one file, through two links or more. Nine folders that link to each other give more."""
 
@@ -50,8 +49,8 @@ class Aliases:
         return any(islice(indirect, _MOST_INDIRECT_PATHS, None))
 
     def _paths_to(self, names: Names, passed: tuple[Names, ...]) -> Iterator[tuple[Names, int]]:
-        """Each with its number of links. None goes round in a circle."""
-        for depth in range(1, len(names) + 1) if len(passed) < _MOST_LINKS else ():
+        """Each with its number of links. None goes round in a circle, or is too long to open."""
+        for depth in range(1, len(names) + 1) if len(passed) < MOST_LINKS else ():
             if (target := names[:depth]) not in passed:
                 for link in self.links_to(target):
                     yield link + names[depth:], len(passed) + 1
@@ -70,8 +69,7 @@ class Aliases:
     def _last_links(self) -> Table:
         """By the hash of a target, the place of the last link to it."""
         last_links, top = Table("Q"), os.path.realpath(self._rules.root)
-        folders = every_folder(self._rules)
-        for link in ((*folder.names, name) for folder in folders for name in folder.links):
+        for link in _all_links(self._rules):
             if (target := names_below(top, target_of(os.path.join(top, *link)))) is not None:
                 [before] = last_links.get(hash(target)) or [0]
                 last_links.put(hash(target), len(self._links))
@@ -91,3 +89,8 @@ def names_below(top: str, path: str) -> Names | None:
     """None unless the path is `top`, or lies in it."""
     path, top = os.path.join(path, ""), os.path.join(top, "")
     return tuple(path.removeprefix(top).split(os.sep)[:-1]) if path.startswith(top) else None
+
+
+def _all_links(rules: Rules) -> Iterator[Names]:
+    for folder in every_folder(rules):
+        yield from [(*folder.names, entry.name) for entry in folder.batch if entry.is_symlink()]

@@ -13,6 +13,9 @@ from typing import Any
 if sys.platform != "win32":
     from posix import close as _close  # gevent's puts closing off, which a sweep cannot afford
 
+    MOST_LINKS = 40
+    """That the system follows in one path."""
+
     lstat_at = os.lstat
     """`Directory.lstat` for a hot loop, with no call of ours in between. Takes its `anchor`."""
 
@@ -86,6 +89,8 @@ else:
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.CreateFileW.restype = wintypes.HANDLE
+
+    MOST_LINKS = 63
 
     _LIST, _READ_ATTRIBUTES = 0x1, 0x80
     _SHARE_READ_WRITE, _SHARE_ALL = 0x3, 0x7

@@ -8,9 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache, reduce
 from itertools import islice
 
-Places = frozenset[int]
-"""How far a path has got in each glob: the segments that could match its next name."""
-
 _Name = Callable[[str], object]
 
 _LONGEST_GLOB = 1000
@@ -26,52 +23,70 @@ _MISTAKES = (
 )
 
 
+class _Place:
+    """A node in the tree of globs. Those that begin alike share nodes, which keeps sets small."""
+
+    def __init__(self, *, spans_folders: bool = False) -> None:
+        self.spans_folders, self.is_end = spans_folders, False
+        self.by_pattern: dict[str, tuple[_Name, _Place]] = {}
+        self.spanning: _Place | None = None
+        """The "**" that comes next."""
+
+    def add_span(self) -> _Place:
+        if self.spans_folders:
+            return self
+        self.spanning = self.spanning or _Place(spans_folders=True)
+        return self.spanning
+
+    def add_name(self, pattern: str, compile_name: Callable[[str], _Name]) -> _Place:
+        if pattern not in self.by_pattern:
+            self.by_pattern[pattern] = compile_name(pattern), _Place()
+        return self.by_pattern[pattern][1]
+
+
+Places = frozenset[_Place]
+"""How far a path has got in each glob."""
+MATCHED = _Place()
+"""Among the places of a path that any glob matches."""
+
+
 class Matcher:
     """A glob with no slash matches a name at any depth; one with a slash, a path from the top."""
 
     def __init__(self, globs: Collection[str], compile_name: Callable[[str], _Name]) -> None:
-        names = [fnmatch.translate(glob) for glob in globs if "/" not in glob]
-        self._by_name = compile_name("|".join(names) or "(?!)")
-        self._segments: list[_Name | None] = [None, self._by_name, _end]  # None stands for "**"
-        self._ends, starts = {2}, [0]
-        for glob in (glob for glob in globs if "/" in glob):
-            starts.append(len(self._segments))
-            for part in glob.split("/"):
-                if part not in ("", ".", "**"):
-                    self._segments.append(compile_name(fnmatch.translate(part)))
-                elif part == "**" and self._segments[-1] is not None:
-                    self._segments.append(None)
-            self._ends.add(len(self._segments))
-            self._segments.append(_end)
-        self._has_paths = len(starts) > 1
-        self.start = self._with_skips(starts)
-        self._places_in = lru_cache(1)(lambda folders: reduce(self.step, folders, self.start))
+        names = "|".join(fnmatch.translate(glob) for glob in globs if "/" not in glob) or "(?!)"
+        paths = [glob.split("/") for glob in globs if "/" in glob]
+        self._by_name = None if paths else compile_name(names)
+        top = _Place()
+        top.add_span().add_name(names, compile_name).is_end = True
+        for parts in paths:
+            place = top
+            for part in parts:
+                if part == "**":
+                    place = place.add_span()
+                elif part not in ("", "."):
+                    place = place.add_name(fnmatch.translate(part), compile_name)
+            place.is_end = True
+        self.start = _complete([top])
+        self._places_in = lru_cache(1)(lambda folders: reduce(step, folders, self.start))
 
     def __call__(self, folders: tuple[str, ...], name: str) -> bool:
         """Takes the names of the folders on the way down, and an entry's own name."""
-        if not self._has_paths:
+        if self._by_name is not None:
             return self._by_name(name) is not None
-        return self.is_match(self.step(self._places_in(folders), name))
-
-    def step(self, places: Places, name: str) -> Places:
-        reached = []
-        for at in places:
-            if (segment := self._segments[at]) is None:
-                reached.append(at)
-            elif segment(name):
-                reached.append(at + 1)
-        return self._with_skips(reached)
-
-    def is_match(self, places: Places) -> bool:
-        return not self._ends.isdisjoint(places)
-
-    def _with_skips(self, places: list[int]) -> Places:
-        """A "**" may stand for no name."""
-        return frozenset(places + [at + 1 for at in places if self._segments[at] is None])
+        return MATCHED in step(self._places_in(folders), name)
 
 
-def _end(name: str) -> None:
-    """The segment after a glob's last, which no name matches."""
+def step(places: Places, name: str) -> Places:
+    reached = [place for place in places if place.spans_folders]
+    for place in places:
+        reached += [after for matches, after in place.by_pattern.values() if matches(name)]
+    return _complete(reached)
+
+
+def _complete(places: list[_Place]) -> Places:
+    places += [place.spanning for place in places if place.spanning]  # "**" may stand for no name
+    return frozenset(places + [MATCHED for place in places if place.is_end])
 
 
 def compile_patterns(globs: Sequence[str]) -> Matcher | None:

@@ -60,13 +60,22 @@ class Keep:
 
     def _knows(self, path: Path) -> bool:
         try:
-            return bool(check_ran(self._keep(path)))
+            return bool(check_ran(self._keep(path))) and not _is_too_long(path)
         except (ValueError, LookupError):  # as from relative_to(), or a dict of paths
             return False
-        except OSError as error:
-            if error.errno != errno.ELOOP:  # more links than this system follows
-                raise
-            return False
+        except OSError:
+            if _is_too_long(path):
+                return False
+            raise
+
+
+def _is_too_long(path: Path) -> bool:
+    """In links or in characters. No site can know a file by a path that it cannot open."""
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno in (errno.ELOOP, errno.ENAMETOOLONG)
+    return False
 
 
 def _for_one_sweep(keep: Callable[..., Any]) -> Callable[..., Any]:

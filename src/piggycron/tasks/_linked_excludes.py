@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from ._aliases import Aliases, Names
-from ._globs import Matcher, Places
+from ._globs import MATCHED, Matcher, Places, step
 from ._table import Table
 
 
@@ -27,8 +27,8 @@ class LinkedExcludes:
         """Whether a glob matches any path of this file or folder, or of a folder above it."""
         if not self._aliases:
             return False
-        places = (self._step(self._places_of(way[:-1]), way[-1]) for way in self._ways_to(names))
-        return any(map(self._excluded.is_match, places))
+        places = (_below(self._places_of(way[:-1]), way[-1]) for way in self._ways_to(names))
+        return any(MATCHED in reached for reached in places)
 
     def _places_of(self, folder: Names) -> Places:
         if hash(folder) not in self._settled:
@@ -49,10 +49,10 @@ class LinkedExcludes:
         changed = [folder for folder in places if places[folder]]
         while changed:
             for name, folder in onward[above := changed.pop()]:
-                reached = self._step(places[above], name)
-                # Or a link back to the top, in any excluded folder, would stop all cleaning.
-                is_barred = not folder and self._excluded.is_match(reached)
-                if not (is_barred or reached <= places[folder]):
+                reached = _below(places[above], name)
+                if not folder:  # or a link to the top, in any excluded folder, would keep all
+                    reached -= {MATCHED}
+                if not reached <= places[folder]:
                     places[folder] |= reached
                     changed.append(folder)
         for folder, found in places.items():
@@ -61,10 +61,6 @@ class LinkedExcludes:
     def _ways_to(self, names: Names) -> Iterator[Names]:
         """The entries that lead there: its own, and the links to it."""
         return chain([names] if names else [], self._aliases.links_to(names))
-
-    def _step(self, places: Places, name: str) -> Places:
-        """All that lies in an excluded folder is excluded."""
-        return places if self._excluded.is_match(places) else self._excluded.step(places, name)
 
     def _recall(self, folder: Names) -> Places:
         """Its places, or those that it starts with if it is not settled."""
@@ -77,3 +73,8 @@ class LinkedExcludes:
             self._numbers[places] = len(self._sets)
             self._sets.append(places)
         self._settled.put(hash(folder), self._numbers[places])
+
+
+def _below(places: Places, name: str) -> Places:
+    """All that lies in an excluded folder is excluded."""
+    return step(places, name) | (places & {MATCHED})

@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from enum import IntEnum
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +16,7 @@ from ._disk import Directory
 from ._rules import Rules
 from ._saved_table import SavedTable
 from ._table import Table
+from ._twins import Twins
 from ._walk import every_folder
 
 if TYPE_CHECKING:
@@ -41,57 +43,69 @@ class _Notice(NamedTuple):
         return self.until == self.untaken
 
 
+class _Fate(IntEnum):
+    """What this process has done to a file with several names."""
+
+    UNKNOWN = 0
+    FORESEEN = 1
+    """Its only notice was written ahead, so a stamp is somebody else's."""
+    STAMPED = 2
+    TAKEN = 3
+
+
 class Stamps:
     """Each is announced to the memory before it is made, so a stop or a kill loses none."""
 
-    def __init__(self, rules: Rules, memory: Memory, name: str) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, memory: Memory, name: str, twins: Twins) -> None:
+        self._rules, self._twins = rules, twins
         self._notices = SavedTable("dIdd", memory, name)
         self.in_use = bool(self._notices)
         """Whether any name has been taken. Until then, a file costs next to nothing here."""
         self._announced: set[int] = set()
         self._announced_at = 0.0
-        self._taken = Table()
+        self._fates = Table("B")
 
     def announce(self, facts: os.stat_result, upcoming: Iterable[str], since: float = 0) -> None:
         """Before a name is taken. The paths of the next are read if the memory must be written.
 
         The names that are left get an age from `since`, if that is later than their own.
         """
-        if facts.st_nlink > 1 and not self._rules.dry_run:
+        if self._twins.include(facts) and not self._rules.dry_run:
             self._announce(facts, upcoming, since, is_take=True)
 
     def announce_outside(self, facts: os.stat_result, upcoming: Iterable[str]) -> None:
         """Before a name is deleted from the trash, while another may still be in the folder."""
-        if facts.st_nlink > 1 and not self._rules.dry_run and _key(facts) in self._notices:
+        if self._twins.include(facts) and not self._rules.dry_run:
             self._announce(facts, upcoming, 0, is_take=False)
+            self._fates.put(_key(facts), _Fate.STAMPED)
+            self.in_use = True
 
     def count(self, facts: os.stat_result) -> int:
         """The bytes that go with this name: none if another of the file's has gone before it."""
         is_counted = self.in_use and (
-            _key(facts) in self._taken or self._untaken(facts) < facts.st_ctime
+            self._fate(_key(facts)) == _Fate.TAKEN or self._untaken(facts) < facts.st_ctime
         )
         return 0 if is_counted else facts.st_size
 
     def note_taken(self, facts: os.stat_result, names: int = 1) -> None:
-        if facts.st_nlink > 1:
+        if is_twin := self._twins.include(facts):
             self.in_use = True
-            self._taken.put(_key(facts))
-        if self.in_use and (row := self._notices.get(key := _key(facts))):
-            links = max(0, facts.st_nlink - names)
+            self._fates.put(_key(facts), _Fate.TAKEN)
+        if self.in_use and not self._rules.dry_run and (row := self._notices.get(_key(facts))):
+            links = max(0, facts.st_nlink - names) if is_twin else 0
             if self._rules.trash is None or not links:
-                self._notices.put(key, row[0], links, *row[2:])
+                self._notices.put(_key(facts), row[0], links, *row[2:])
 
     def settle(self) -> None:
         """At the end of a sweep, keep the notices of files that still have a name in the folder."""
         if self._rules.dry_run or not self._notices:
             return
-        rows = self._notices.drain()
+        notices = self._notices
         if any(notice.links and not notice.is_settled for notice in self._all_notices()):
             left = self._settle_files_left()
-            self._notices.save_only((key, row) for key, row in rows if key in left)
+            notices.save_only((key, row) for key, row in notices.drain() if key in left)
         elif not all(notice.links for notice in self._all_notices()):
-            self._notices.save_only((key, row) for key, row in rows if _Notice(*row).links)
+            notices.save_only((key, row) for key, row in notices.drain() if _Notice(*row).links)
 
     def date(self, facts: os.stat_result) -> float:
         date = self._rules.date(facts)
@@ -106,10 +120,13 @@ class Stamps:
         own, is_fresh = _key(facts), time.time() < self._announced_at + _NOTICE_SECONDS
         if own in self._announced and is_fresh and since <= self._ctime(facts):
             return
-        files = {_key(file): file for file in (facts, *self._look_at(upcoming)) if _is_linked(file)}
+        ahead = (file for file in self._look_at(upcoming) if stat.S_ISREG(file.st_mode))
+        files = {_key(file): file for file in (facts, *filter(self._twins.include, ahead))}
         self._announced, self._announced_at = set(files), time.time()
         until = self._announced_at + 2 * _NOTICE_SECONDS
         for key, file in files.items():
+            if not (self._fate(key) or self._notice(file)):
+                self._fates.put(key, _Fate.FORESEEN)
             # Only a lost link shows that a stamp is ours, unless the file has such a stamp already.
             ctime = self._ctime(file)
             loses_link = self._rules.trash is None and ctime == file.st_ctime
@@ -124,14 +141,19 @@ class Stamps:
         with suppress(OSError):
             for folder in every_folder(self._rules):
                 for facts in _look_in(folder.directory, folder.files):
-                    if (ctime := self._ctime(facts)) < (stamp := facts.st_ctime):
-                        left.put(key := _key(facts))
+                    ctime, stamp = self._ctime(facts), facts.st_ctime
+                    if ctime < stamp and self._fate(key := _key(facts)) != _Fate.FORESEEN:
+                        left.put(key)
                         self._notices.put(key, ctime, facts.st_nlink, stamp, stamp)
         return left
 
     def _look_at(self, paths: Iterable[str]) -> Iterator[os.stat_result]:
         with suppress(OSError), closing(Directory(self._rules.root)) as root:
             yield from _look_in(root, islice(paths, _LOOK_AHEAD))
+
+    def _fate(self, key: int) -> int:
+        [fate] = self._fates.get(key) or [_Fate.UNKNOWN]
+        return int(fate)
 
     def _all_notices(self) -> Iterator[_Notice]:
         return map(_Notice._make, self._notices.rows())
@@ -154,10 +176,6 @@ def _look_in(directory: Directory, paths: Iterable[str]) -> Iterator[os.stat_res
     for path in paths:
         with suppress(OSError):
             yield directory.lstat(path)
-
-
-def _is_linked(facts: os.stat_result) -> bool:
-    return facts.st_nlink > 1 and stat.S_ISREG(facts.st_mode)
 
 
 def _key(facts: os.stat_result) -> int:

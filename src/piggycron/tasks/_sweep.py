@@ -25,6 +25,7 @@ from ._stamps import Stamps
 from ._survey import Survey
 from ._table import Table
 from ._trash import Place, Trash
+from ._twins import Twins
 from ._walk import Folder, Walk, open_root
 
 if TYPE_CHECKING:
@@ -48,10 +49,11 @@ class Sweep:
         self.result = CleanupResult(dry_run=rules.dry_run, max_size=rules.max_size)
         with closing(open_root(rules.root)) as root:
             facts = root.stat()
-        self._stamps = Stamps(rules, memory, f"stamps of {facts.st_ino}")
+        twins = Twins(rules, on_walked=self._renew_deadline)
+        self._stamps = Stamps(rules, memory, f"stamps of {facts.st_ino}", twins)
         self._trash = self._arrivals = None
         if rules.trash is not None:
-            self._trash = Trash(rules.trash, rules, memory, self._stamps)
+            self._trash = Trash(rules.trash, rules, memory, twins, self._stamps)
             self.result.trash_for = describe_duration(rules.trash_for)
         if rules.by_arrival and rules.recursive:
             self._arrivals = Arrivals(memory, facts, rules.exclude)

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from ._disk import Descent, Directory, is_gone, is_placeholder
 from ._rules import Rules
 from ._stamps import Stamps
+from ._twins import Twins
 
 if TYPE_CHECKING:
     from ._memory import Memory
@@ -51,7 +52,9 @@ class Place:
 
 
 class Trash:
-    def __init__(self, path: str, rules: Rules, memory: Memory, folder_stamps: Stamps) -> None:
+    def __init__(
+        self, path: str, rules: Rules, memory: Memory, twins: Twins, folder_stamps: Stamps
+    ) -> None:
         self.path, self._folder_stamps = path, folder_stamps
         owner = zlib.crc32(ascii((memory.task, os.path.realpath(rules.root))).encode())
         self._prefix = f".piggycron-{owner:08x}-"
@@ -59,7 +62,7 @@ class Trash:
         self._trash_for = rules.trash_for
         self._descent = Descent(path)
         self._stamps = Stamps(
-            rules._replace(root=path, by_arrival=True, trash=None), memory, self._prefix
+            rules._replace(root=path, by_arrival=True, trash=None), memory, self._prefix, twins
         )
         self._day = ""
         self._list: BinaryIO | None = None

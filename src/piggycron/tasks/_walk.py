@@ -32,19 +32,19 @@ class Folder:
         self.files: list[str] = []
         self.subfolders: list[str] = []
         """Like `files`, those that have been listed and not yet dealt with."""
-        self.links: list[str] = []
+        self.batch: list[os.DirEntry[str]] = []
+        """All the entries that were listed last."""
         self.is_listed = False
         self._entries = directory.scan()
 
     def list_more(self) -> None:
-        batch = list(islice(self._entries, _BATCH))
+        self.batch = batch = list(islice(self._entries, _BATCH))
         self.seen += len(batch)
         self.is_listed = len(batch) < _BATCH
         self.files = [entry.name for entry in batch if entry.is_file(follow_symlinks=False)]
         if len(self.files) < len(batch):
             batch.reverse()  # these are taken from the end, and the listing's order is the fastest
             self.subfolders = [entry.name for entry in batch if entry.is_dir(follow_symlinks=False)]
-            self.links = [entry.name for entry in batch if entry.is_symlink()]
             self.facts = self.directory.stat()  # one of them may have been moved in just now
 
     def skip(self, count: int) -> None:
@@ -67,7 +67,7 @@ def every_folder(rules: Rules) -> Iterator[Folder]:
     with closing(Walk(rules._replace(max_size=0), None, lambda path, cause: None)) as walk:
         for folder in walk:
             yield folder
-            folder.files, folder.links = [], []
+            folder.files, folder.batch = [], []
 
 
 class Walk:
