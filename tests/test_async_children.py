@@ -514,7 +514,7 @@ def test_the_log_has_the_records_of_a_child_that_is_awaited_later(scheduler, loo
     async def task():
         await form(child, other)
 
-    assert sorted(finish(scheduler, task).log.split()) == ["1", "2"]
+    assert finish(scheduler, task).log.split() == ["1", "2"]
 
 
 def test_the_records_of_children_that_never_wait_keep_their_order(scheduler, loop, say):
@@ -667,6 +667,24 @@ def test_a_callback_that_holds_what_the_run_awaits_makes_no_task_the_runs(schedu
         queue.put_nowait("mail")
         asyncio.create_task(send()).add_done_callback(lambda _: queue.qsize())
         await queue.join()
+
+    assert finish(scheduler, task).log == "[records left out, as they may not be this run's: 1]\n"
+
+
+@pytest.mark.parametrize(
+    "wrap", [asyncio.gather, asyncio.shield, lambda t: asyncio.shield(t).cancel()]
+)
+def test_a_gather_or_shield_that_nobody_awaits_gives_no_records(scheduler, loop, say, wrap):
+    async def send():
+        await turns(1)
+        say("a visitor's mail")
+        await turns(20)
+
+    async def task():
+        sender = asyncio.create_task(send())
+        await turns()
+        wrap(sender)
+        await turns(30)
 
     assert finish(scheduler, task).log == "[records left out, as they may not be this run's: 1]\n"
 

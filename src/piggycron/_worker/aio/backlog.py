@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .factory import Child
-from .waiters import is_awaited_by, waiters
+from .waiters import is_task, waiters
 
 _MOST_CHARACTERS = 1_000_000
 _MOST_OF_A_TASK = 1000
@@ -51,19 +51,26 @@ class Backlog:
             self._log(f"[records left out, as they may not be this run's: {self._left_out:,}]")
 
     def _pass_to(self, waiter: object, records: Iterable[_Record]) -> None:
-        if is_awaited_by(waiter, self._is_own):
+        tasks = list(filter(is_task, waiters(waiter)))
+        if any(map(self._is_own, tasks)):
+            for task in reversed(tasks):  # what they logged earlier comes first
+                self._release(self._held.pop(task, ()))
             self._release(records)
         elif self.characters <= _MOST_CHARACTERS:
-            for task in (one for one in waiters(waiter) if type(one) is Child):
-                self._held.setdefault(task, deque(maxlen=_MOST_OF_A_TASK)).extend(records)
+            for task in (one for one in tasks if type(one) is Child):
+                held = self._held.setdefault(task, deque(maxlen=_MOST_OF_A_TASK))
+                held.extend(() if held is records else records)
                 task.on_join = self._on_join
 
     def _on_join(self, task: Child, waiter: object) -> None:
-        records = self._held[task]
-        self._pass_to(waiter, list(records))
-        if all(record.is_logged for record in records):
-            del self._held[task]
-            task.on_join = None
+        if task.done():
+            self._pass_to(waiter, self._held.get(task, ()))
+        else:  # nobody may go on to await the gather that it is given to
+            task.get_loop().call_soon(self._after_join, task, waiter)
+
+    def _after_join(self, task: Child, waiter: object) -> None:
+        if records := self._held.get(task):
+            self._pass_to(waiter if task.done() else task, records)
 
     def _release(self, records: Iterable[_Record]) -> None:
         for record in records:

@@ -17,12 +17,12 @@ from concurrent.futures import Future
 from contextvars import Context, ContextVar
 from functools import partial
 from itertools import islice
-from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType
 from typing import Any
 
 _POLL_SECONDS = 0.05
 _WRAPPERS = (BuiltinMethodType, partial, tuple)
-_LINKS = (*_WRAPPERS, MethodType, CellType, deque)
+_LINKS = (*_WRAPPERS, MethodType, deque)
 _LIBRARIES = ("asyncio.", "anyio.", "asgiref.")
 _LOOSE_TIES = ("shield.", "_wait.", "as_completed.", "_AsCompletedIterator.")
 """The callbacks of those ways to wait that pass no cancel on."""
@@ -100,7 +100,9 @@ def _held_by(one: Any) -> Iterable[object]:
         return getattr(one, "_done_callbacks", ())
     # A site's own callback may hold anything, such as a queue that the run happens to await.
     if kind is FunctionType:
-        return (one.__closure__ or ()) if _is_librarys(one) else ()
+        variables = gc.get_referents(*one.__closure__ or ()) if _is_librarys(one) else ()
+        # Since Python 3.14, a shield has its caller here even after that has stopped waiting.
+        return [variable for variable in variables if not is_task(variable)]
     if kind in _LINKS:
         return gc.get_referents(one) if kind is not partial or _is_librarys(one.func) else ()
     if issubclass(kind, asyncio.Queue):  # not its items, which may be thousands of ended tasks
