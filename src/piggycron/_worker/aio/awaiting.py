@@ -22,11 +22,12 @@ from ..control import Control
 from ..errors import is_clean_exit
 from ..scopes import Stop
 from ..site import take_to_loop
-from . import waiters
+from . import calls
 from .backlog import Backlog
 from .branches import Branches
 from .children import Children
 from .factory import making_children
+from .waiters import origin
 
 _POLL_SECONDS = 0.05
 _LOOP_ENDED = "its event loop has ended; it goes on in another"
@@ -61,7 +62,7 @@ class Awaiter:
                 asyncio.run(supervising)
         finally:
             control.awaiting = outer
-        waiters.wait_for_threads(self._children.abandoned)
+        calls.wait_for_threads(self._children.abandoned)
         if not self._outcome.done():
             raise self._stop_part_way(Stop(Outcome.STOPPED, _LOOP_ENDED))
         result, error = self._outcome.result()
@@ -110,7 +111,7 @@ class Awaiter:
                     reason.outcome == Outcome.TIMEOUT or not branches.has_unrepeatable
                 ):
                     self._children.note_owners()
-                    self._cut(reason, waiters.futures_awaited_by(branches.includes))
+                    self._cut(reason, calls.futures_awaited_by(branches.includes))
                     cancelled = branches.has_returned or task.cancel()
         except asyncio.CancelledError:
             if not self._outcome.done():
@@ -121,7 +122,7 @@ class Awaiter:
 
     def _note_end_of_loop(self) -> None:
         """It has cancelled all of its tasks at once, so nothing shows which threads were ours."""
-        in_threads = waiters.futures_in_threads_of(asyncio.get_running_loop())
+        in_threads = calls.futures_in_threads_of(asyncio.get_running_loop())
         self._cut(Stop(Outcome.STOPPED, _LOOP_ENDED), in_threads)
 
     def _cut(self, reason: Stop, abandoned: list[Any]) -> None:
@@ -143,7 +144,7 @@ class Awaiter:
         """A task's SystemExit would otherwise end the app's loop."""
         outcome: tuple[Any, BaseException | None] = None, None
         self._has_begun, self.branches.base.branch = True, asyncio.current_task()
-        waiters.origin.set(self._control)
+        origin.set(self._control)
         try:
             with making_children(self.loop):
                 try:

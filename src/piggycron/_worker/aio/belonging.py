@@ -14,7 +14,8 @@ from types import FunctionType
 
 from ..._system.threads import running_loop
 from ..control import Control
-from .waiters import is_awaited_by, is_task, served_in, stems_from, waiters
+from .pools import served_in
+from .waiters import is_awaited_by, is_task, stems_from, waiters
 
 _LONGEST_WAIT = 0.5
 """For a task to get from calling a thread to its await. It may be blocking on that thread."""

@@ -12,14 +12,10 @@ from typing import Any
 
 from ..control import Control
 from .branches import Branches
+from .calls import calls_given_up_in, calls_in_failed_gathers, futures_awaited_by
 from .owners import is_left_behind, note_owner, owners_of
-from .waiters import (
-    all_served,
-    calls_given_up_in,
-    calls_in_failed_gathers,
-    futures_awaited_by,
-    stems_from,
-)
+from .pools import all_served
+from .waiters import stems_from
 
 _POLL_SECONDS = 0.05
 _CLEANUP_SECONDS = 5.0

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import sys
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,45 +15,19 @@ from concurrent.futures import Future
 from contextvars import Context, ContextVar
 from functools import partial
 from itertools import islice
-from types import BuiltinMethodType, FrameType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-_POLL_SECONDS = 0.05
-_WRAPPERS = (BuiltinMethodType, partial, tuple)
-_LINKS = (*_WRAPPERS, MethodType, deque)
+from .pools import running_frames, served_in
+
+WRAPPERS = (BuiltinMethodType, partial, tuple)
+_LINKS = (*WRAPPERS, MethodType, deque)
 _LIBRARIES = ("asyncio.", "anyio.", "asgiref.")
 _LOOSE_TIES = ("shield.", "_wait.", "as_completed.", "_AsCompletedIterator.")
 """The callbacks of those ways to wait that pass no cancel on."""
-_POOLS = ("concurrent.futures.", "anyio.", "asgiref.")
 
 origin: ContextVar[object] = ContextVar("piggycron_origin")
 """Marks a run's coroutine, and so every asyncio task that it starts."""
-
-
-def all_futures() -> list[Any]:
-    """Those of this loop and of any pool. It looks through the whole heap, so use it rarely."""
-    # Not get_objects(): a tuple that another thread is still filling must have no second holder.
-    referrers = gc.get_referrers(Future, asyncio.get_running_loop())
-    return [one for one in referrers if type(one) in (Future, asyncio.Future)]
-
-
-def futures_awaited_by(is_ours: Callable[[Any], bool]) -> list[Any]:
-    return [future for future in all_futures() if is_awaited_by(future, is_ours)]
-
-
-def futures_in_threads_of(loop: asyncio.AbstractEventLoop) -> list[Any]:
-    def is_of_loop(one: Any) -> bool:
-        return is_future(one) and one.get_loop() is loop
-
-    return [future for future in all_served() if any(map(is_of_loop, waiters(future)))]
-
-
-def wait_for_threads(futures: list[Any]) -> None:
-    """Until no pool is working on any of these. Cancelling a future does not end its thread."""
-    while futures:
-        served = set(map(id, all_served()))
-        futures = [f for f in futures if id(f) in served or (type(f) is Future and not f.done())]
-        time.sleep(_POLL_SECONDS * bool(futures))
 
 
 def is_awaited_by(future: object, is_ours: Callable[[Any], bool]) -> bool:
@@ -133,45 +105,6 @@ def _blocked_by(task: Any) -> list[object]:
     return []
 
 
-def served_in(frame: FrameType) -> Iterator[object]:
-    """The futures that a pool's thread is working on, innermost first."""
-    for names in _variables_of_pool(frame):
-        if future := names.get("future") or getattr(names.get("self"), "future", None):
-            yield future
-
-
-def calls_given_up_in(run: object) -> Iterator[object]:
-    """Those that go on in a pool after the run has cancelled them itself, as `wait_for` does."""
-    for frame in running_frames():
-        held = []
-        for names in _variables_of_pool(frame):
-            held += [names.get("context"), *getattr(names.get("self"), "__dict__", {}).values()]
-        for _ in range(4):  # as far as the `context.run` in the partial of a work item
-            held += gc.get_referents(*(one for one in held if type(one) in _WRAPPERS))
-        if _has_origin(run, held):
-            yield from filter(_is_given_up, served_in(frame))
-
-
-def calls_in_failed_gathers(run: object) -> Iterator[object]:
-    """Those of the run's `run_in_executor`, which need no task."""
-    for call in (one for one in all_futures() if type(one) is Future and not one.done()):
-        futures = filter(is_future, next_in_line(call))
-        if is_in_failed_gather(call) and any(stems_from(run, one) for one in futures):
-            yield call
-
-
-def _is_given_up(future: object) -> bool:
-    """Whether asyncio was waiting for it, and is no longer. AnyIO's is an asyncio future itself."""
-    futures = list(filter(is_future, waiters(future)))
-    return bool(futures) and all(one is future or one.done() for one in futures)
-
-
-def _variables_of_pool(frame: FrameType) -> Iterator[Any]:
-    for outer, _ in traceback.walk_stack(frame):
-        if outer.f_globals.get("__name__", "").startswith(_POOLS):
-            yield outer.f_locals
-
-
 def is_future(one: object) -> bool:
     return issubclass(type(one), asyncio.Future)
 
@@ -180,22 +113,13 @@ def is_in_failed_gather(future: object) -> bool:
     return any(type(f).__name__ == "_GatheringFuture" and f.done() for f in next_in_line(future))
 
 
-def all_served() -> list[object]:
-    return [future for frame in running_frames() for future in served_in(frame)]
-
-
-def running_frames() -> Iterable[FrameType]:
-    """The innermost of each thread."""
-    return sys._current_frames().values()  # noqa: SLF001
-
-
 def is_task(one: object) -> bool:
     return issubclass(type(one), asyncio.Task)
 
 
 def stems_from(run: object, task: object) -> bool:
-    return _has_origin(run, gc.get_referents(task))  # Task.get_context() came with Python 3.12
+    return has_origin(run, gc.get_referents(task))  # Task.get_context() came with Python 3.12
 
 
-def _has_origin(run: object, things: list[Any]) -> bool:
+def has_origin(run: object, things: list[Any]) -> bool:
     return any(type(one) is Context and one.get(origin) is run for one in things)
