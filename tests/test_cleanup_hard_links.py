@@ -429,6 +429,19 @@ def test_all_names_leave_the_trash_on_time(twins, tmp_path, monkeypatch):
     assert (result.deleted, result.bytes_freed) == (4, 30)
 
 
+def test_a_file_leaves_the_trash_though_backups_go_on_linking_it(uploads, tmp_path, monkeypatch):
+    plant(uploads, "a")
+    cleanup, now = by_date(uploads, trash=tmp_path / "trash", trash_for="1h"), time.time()
+    set_clock(monkeypatch, now - DAY - 2 * 3600)
+    cleanup()
+    [trashed] = (tmp_path / "trash").glob("*/a")
+    os.link(trashed, tmp_path / "backup")
+    set_clock(monkeypatch, now - 2 * 3600)
+    assert cleanup().deleted == 0
+    set_clock(monkeypatch, now)
+    assert cleanup().deleted == 1
+
+
 def test_over_100_000_linked_files_count_once_each(uploads, monkeypatch):
     """The listing is made up, since so many real files would take long to make."""
     plant(uploads, "model")

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 _LONGEST_MOVE = 10
 """In seconds. A younger placeholder may belong to a sweep that is still running."""
-_GRACE = 7 * 86400
+_DAY = 86400
+_GRACE = 7 * _DAY
 """In seconds. Another task that shares the trash gets so long to empty a day that is due."""
 _LIST_NAME = re.compile(r"\.piggycron-\w{8}-(?P<day>\d{4}-\d\d-\d\d)-\w+-(?P<milliseconds>\d+)")
 
@@ -133,10 +134,10 @@ class Trash:
         Yields each listed path with the bytes freed, the error met, or why it was spared.
         """
         with closing(self):
-            for identity, names, cutoff in self._due(now, dry_run):
+            for (listed_at, identity, *names), cutoff in self._due(now, dry_run):
                 outcome: int | OSError | Spared
                 try:
-                    outcome = self._delete(identity, names, cutoff, dry_run)
+                    outcome = self._delete(listed_at, identity, names, cutoff, dry_run)
                 except OSError as error:
                     outcome = Spared.ABSENT if is_gone(error) else error
                 self.place.is_needed |= isinstance(outcome, OSError) or outcome is Spared.TOO_YOUNG
@@ -156,7 +157,7 @@ class Trash:
         )
         return min(days, default=None)
 
-    def _due(self, now: float, dry_run: bool) -> Iterator[tuple[object, list[str], float]]:
+    def _due(self, now: float, dry_run: bool) -> Iterator[tuple[list[Any], float]]:
         for name in self._lists():
             cutoff = now - self._time_for(name)
             if name != self.place.name:
@@ -171,7 +172,7 @@ class Trash:
                         break
                     place.offset += len(line)
                     if entry:
-                        yield entry[1], entry[2:], cutoff
+                        yield entry, cutoff
             if not (place.is_needed or dry_run):
                 with suppress(OSError):
                     os.unlink(path)
@@ -190,7 +191,7 @@ class Trash:
         return filter(None, map(_LIST_NAME.fullmatch, self.entries))
 
     def _delete(
-        self, identity: object, names: list[str], cutoff: float, dry_run: bool
+        self, listed_at: float, identity: object, names: list[str], cutoff: float, dry_run: bool
     ) -> int | Spared:
         directory = self._descent.to(names[:-1])
         facts = directory.lstat(names[-1])
@@ -199,7 +200,10 @@ class Trash:
                 return Spared.CHANGED
             is_removed = dry_run or _remove_placeholder(directory, names[-1], cutoff)
             return Spared.ABSENT if is_removed else Spared.TOO_YOUNG
-        if self._stamps.date(facts) >= cutoff:  # it may have been put back, and trashed again
+        trashed_at = self._stamps.date(facts)  # it may have been put back, and trashed again
+        if facts.st_nlink > 1:  # each backup may stamp it; but it came under its folder's day
+            trashed_at = min(trashed_at, listed_at + _DAY)
+        if trashed_at >= cutoff:
             return Spared.TOO_YOUNG
         self._stamps.announce(facts, self._next_in_list())
         self._folder_stamps.announce_outside(facts, self._next_in_list())

@@ -8,9 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from ._rules import Rules
-from ._table import KEYS, Table
+from ._table import Table
 from ._walk import every_folder
 
+_DIGESTS = 2**32 - 5
+"""Inodes are kept in four bytes. The few that clash pass for twins, which only costs a write."""
 _BUCKETS = 61
 """Only one is counted at a time, since that takes ten times its memory."""
 
@@ -28,12 +30,12 @@ class Twins:
         if facts.st_nlink == 1:
             return False
         if self._twins is None:
-            self._twins = self._find(facts.st_ino % KEYS)
+            self._twins = self._find(facts.st_ino % _DIGESTS)
             self._on_walked()
-        return facts.st_ino in self._twins or not self._are_listed
+        return facts.st_ino % _DIGESTS in self._twins or not self._are_listed
 
     def _find(self, known: int) -> Table:
-        buckets: dict[int, array[int]] = defaultdict(lambda: array("Q"))
+        buckets: dict[int, array[int]] = defaultdict(lambda: array("I"))
         for inode in self._listed():
             buckets[inode % _BUCKETS].append(inode)
         self._are_listed, twins = known in buckets[known % _BUCKETS], Table()
@@ -53,7 +55,7 @@ def _inodes_of(entries: list[os.DirEntry[str]]) -> list[int]:
     inodes = []
     for entry in entries:
         try:
-            inodes.append(entry.inode() % KEYS)
+            inodes.append(entry.inode() % _DIGESTS)
         except OSError:  # on Windows, which must ask for each
             continue
     return inodes
