@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -366,7 +367,9 @@ def test_what_is_left_behind_ends_if_a_cancel_could_have_reached_it(
         await form(child)
         raise ValueError
 
-    if has_factory:
+    if has_factory and loop.get_task_factory():
+        loop.set_task_factory(asyncio.create_eager_task_factory(partial(asyncio.Task)))
+    elif has_factory:
         loop.set_task_factory(lambda loop, call, **more: asyncio.Task(call, loop=loop, **more))
     assert finish(scheduler, task).outcome == "failed"
     assert states == ["running", "ended"][: 1 + (form in LEFT_BY_THE_RUN)]

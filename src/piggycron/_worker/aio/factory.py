@@ -58,16 +58,13 @@ class Child(asyncio.Task[Any]):
             self.on_join(self, asyncio.current_task(self.get_loop()))
 
 
-def _make_task(make: Callable[..., Any] | None, coroutine: Any, **options: Any) -> Any:
-    """`make` is the app's own factory, if it has one."""
+def _make_task(make: Callable[..., Any], coroutine: Any, **options: Any) -> Any:
+    """`make` is how the app makes a task."""
     is_runs = origin.get(None) is not None
-    if make is None:
-        task = (Child if is_runs else asyncio.Task)(coroutine, **options)
-    else:
-        task = make(options.pop("loop"), coroutine, **options)
+    task = (Child if is_runs and make is asyncio.Task else make)(coroutine, **options)
     if is_runs and _is_in_as_completed(sys._getframe(2)):  # noqa: SLF001
         note_sole_owner(task)
-    elif is_runs and make is not None:  # no join will tell
+    elif is_runs and make is not asyncio.Task:  # no join will tell
         note_owner_soon(task)
     return task
 
@@ -89,8 +86,14 @@ def _stand_in_for(original: Any) -> Any:
     # AnyIO knows an eager factory by its code, and must go round it.
     if _EAGER and getattr(original, "__code__", None) is _EAGER.__code__:
         make_eager = asyncio.create_eager_task_factory  # type: ignore[attr-defined,unused-ignore]
-        return make_eager(partial(_make_task, None)) if original is _EAGER else original
-    return lambda loop, coroutine, **options: _make_task(original, coroutine, loop=loop, **options)
+        [constructor] = original.__closure__
+        return make_eager(partial(_make_task, constructor.cell_contents))
+    make = asyncio.Task if original is None else partial(_call_factory, original)
+    return lambda loop, coroutine, **options: _make_task(make, coroutine, loop=loop, **options)
+
+
+def _call_factory(factory: Callable[..., Any], coroutine: Any, *, loop: Any, **options: Any) -> Any:
+    return factory(loop, coroutine, **options)
 
 
 @dataclass
