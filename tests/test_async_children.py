@@ -461,6 +461,15 @@ def test_the_loop_gets_its_task_factory_back_when_the_last_run_ends(scheduler, l
     assert loop.get_task_factory() is before
 
 
+def test_a_run_fails_if_the_loop_refuses_a_task_factory(scheduler, loop, monkeypatch):
+    def refuse():
+        raise NotImplementedError("no factories here")
+
+    monkeypatch.setattr(loop, "get_task_factory", refuse)
+    run = finish(scheduler, loop.create_future)
+    assert (run.outcome, "no factories here" in run.detail) == ("failed", True)
+
+
 def test_a_task_factory_of_the_app_stays_and_a_gather_still_ends(scheduler, loop, say):
     made = []
 

@@ -12,6 +12,7 @@ import time
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -142,17 +143,19 @@ class Awaiter:
 
     async def _contain(self, awaitable: Awaitable[Any], supervisor: Any) -> None:
         """A task's SystemExit would otherwise end the app's loop."""
-        outcome: tuple[Any, BaseException | None] = None, None
+        outcome: tuple[Any, BaseException | None]
         self._has_begun, self.branches.base.branch = True, asyncio.current_task()
         origin.set(self._control)
+        factory = ExitStack()
         try:
-            with making_children(self.loop):
-                try:
-                    outcome = await awaitable, None
-                except BaseException as error:
-                    outcome = None, error
-                    if supervisor.cancelling():  # it may get its turn only after the run has ended
-                        self._note_end_of_loop()
+            factory.enter_context(making_children(self.loop))
+            outcome = await awaitable, None
+        except BaseException as error:
+            outcome = None, error
+            if supervisor.cancelling():  # it may get its turn only after the run has ended
+                self._note_end_of_loop()
+        try:
+            with factory:  # steps that are under way may still start tasks
                 await self._end(outcome[1], is_loop_ending=supervisor.cancelling())
         finally:
             self._outcome.set_result(outcome)
