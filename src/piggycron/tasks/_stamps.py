@@ -60,7 +60,7 @@ class Stamps:
         self._rules, self._twins = rules, twins
         self._notices = SavedTable("dIdd", memory, name)
         self.in_use = bool(self._notices)
-        """Whether any name has been taken. Until then, a file costs next to nothing here."""
+        """Whether it has a notice or has taken a name. If not, a file costs next to nothing."""
         self._announced: set[int] = set()
         self._announced_at = 0.0
         self._fates = Table("B")
